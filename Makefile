@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint
+
+run: .venv/.run-ready
+	$(BIN)/robust-cusp attack --eps 0.01:0.3
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/.test-ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.run-ready: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+# torchattacks pins an old requests that it does not need for attacks and that breaks timm's downloads.
+.venv/.test-ready: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".[dev]"
+	$(BIN)/python -m pip install --no-deps "torchattacks>=3.5.1"
+	touch $@ .venv/.run-ready

@@ -1,0 +1,3 @@
+from robust_cusp.cli.app import main
+
+main()

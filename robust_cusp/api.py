@@ -1,0 +1,185 @@
+"""Sweeps and reviews from Python."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+
+from robust_cusp.data.in_memory import read_python_data
+from robust_cusp.data.preprocessing import Preprocessing
+from robust_cusp.data.sources import load_dataset
+from robust_cusp.data.split import Dataset
+from robust_cusp.epsilon import parse_eps
+from robust_cusp.errors import InputError, unknown_name
+from robust_cusp.experiments.evasion import Workplace, check_libraries, run_sweep
+from robust_cusp.experiments.subjects import Candidate
+from robust_cusp.hardware import choose_device, private_randomness
+from robust_cusp.models import saving
+from robust_cusp.models.loading import LoadedModel
+from robust_cusp.progress import silent
+from robust_cusp.report.findings import conclude
+from robust_cusp.report.page import plates, write_report
+from robust_cusp.report.terminal import progress_bars
+from robust_cusp.results import Sweep
+from robust_cusp.runs import claimed
+from robust_cusp.scores import Score
+from robust_cusp.settings import SCORES, SweepSettings, check_own_score_name
+from robust_cusp.storage import digest_of
+
+Epsilons = str | float | Iterable[str | float]
+
+
+class Options(TypedDict, total=False):
+    """As on the command line, with underscores for hyphens."""
+
+    attacks: str | Sequence[str]
+    norm: str
+    points: int
+    steps: int
+    effort: str
+    scores: str | Sequence[str] | Mapping[str, Score]
+    """Names of built-in scores to attack, or scores of your own by name."""
+    mean: float | Sequence[float]
+    std: float | Sequence[float]
+    classes: Sequence[str]
+    resize: int | tuple[int, int]
+    crop: tuple[int, int]
+    layout: str
+    samples: int
+    seed: int
+    min_clean_accuracy: float
+    evidence: int
+    fail_under: float
+    max_undetected: float
+    attack_settings: Mapping[str, Mapping[str, Any]]
+    device: str | torch.device
+    batch_size: int
+    progress: bool
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    _sweep: Sweep
+
+    def __repr__(self) -> str:
+        return "\n".join(finding["message"] for finding in self.findings)
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """Accuracy for each model, attack and epsilon, as in `summary.csv`."""
+        return self.tables["summary"]
+
+    @property
+    def detection(self) -> pd.DataFrame:
+        """Detection for each score as well, as in `detection.csv`."""
+        return self.tables["detection"]
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        """One row for each model, attack, epsilon and image."""
+        return self._sweep.samples.copy()
+
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """Every table of a run folder, by name."""
+        return {name: table.copy() for name, table in self._sweep.tables().items()}
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What `run.json` holds."""
+        return self._sweep.record
+
+    @property
+    def findings(self) -> list[dict[str, str]]:
+        return self.record["findings"]
+
+    @property
+    def passed(self) -> bool:
+        """Whether every gate that was set passed."""
+        return all(gate["passed"] for gate in self.record["gates"])
+
+    def figures(self) -> dict[str, Figure]:
+        return {name: plate.figure for name, plate in plates(self._sweep).items()}
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write a run folder, which must be new or empty, and return the path of its page."""
+        with claimed(Path(folder), self.record["kind"], {"the results": digest_of(self.record)}) as run:
+            if not run.finished:
+                run.write_results(self._sweep)
+                write_report(self._sweep, run.path)
+                run.finish(self.record)
+        return run.path / "report.html"
+
+
+def sweep(model: nn.Module | Mapping[str, nn.Module], data: Any, eps: Epsilons, **options: Unpack[Options]) -> Result:
+    """Attack a model, or several by name, at each epsilon.
+
+    `data` is `(images, labels)`, a `Dataset`, a `DataLoader`, or anything that `--data` takes, with pixels from 0 to 1
+    or 0 to 255. The model is copied, so it stays as it is. Bad input raises `InputError`.
+    """
+    return _run(model, data, eps, options, is_review=False)
+
+
+def review(model: nn.Module | Mapping[str, nn.Module], data: Any, eps: Epsilons, **options: Unpack[Options]) -> Result:
+    """Like `sweep`, with the worst-case and adaptive attacks, 8-bit accuracy and evidence."""
+    return _run(model, data, eps, options, is_review=True)
+
+
+def load_model(folder: str | os.PathLike[str]) -> nn.Module:
+    """A model that `robust-cusp train` saved. It takes pixels from 0 to 1 and returns an `Output`."""
+    return saving.load_model(Path(folder)).network
+
+
+def _names(value: str | Iterable[str]) -> tuple[str, ...]:
+    return tuple(name.strip() for name in (value.split(",") if isinstance(value, str) else value))
+
+
+def _run(
+    model: nn.Module | Mapping[str, nn.Module], data: Any, eps: Epsilons, options: Options, is_review: bool
+) -> Result:
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    for name in given.keys() - Options.__annotations__.keys():
+        raise unknown_name("option", name, Options.__annotations__)
+    own = dict(given.pop("scores")) if isinstance(given.get("scores"), Mapping) else {}
+    for name in own:
+        check_own_score_name(name)
+    given |= {"attacks": _names(given.get("attacks", ())), "scores": _names(given.get("scores", ()))}
+    for name in set(given["scores"]) - {*SCORES, "all"}:
+        raise unknown_name("score", name, SCORES)
+    fields = {name: value for name, value in given.items() if name in SweepSettings.__dataclass_fields__}
+    settings = SweepSettings(parse_eps(eps, given.get("points")), review=is_review, **fields)
+    check_libraries(settings)
+    if given.get("batch_size", 1) < 1:
+        raise InputError(f"batch_size {given['batch_size']} is too small. Give 1 or more.")
+
+    device, classes = choose_device(str(given.get("device", "auto"))), tuple(given.get("classes", ()))
+    if isinstance(data, str | os.PathLike):
+        dataset = load_dataset(os.fspath(data), classes, given.get("layout"))
+    else:
+        with private_randomness(settings.seed, device):  # a DataLoader draws from the global generator
+            dataset = Dataset("data from Python", read_python_data(data, classes, given.get("layout")))
+    mean, std = (
+        tuple(torch.as_tensor(given.get(name, ()), dtype=torch.float64).flatten().tolist()) for name in ("mean", "std")
+    )
+    modules = model if isinstance(model, Mapping) else {"model": model}
+    if not modules or not all(isinstance(module, nn.Module) for module in modules.values()):
+        raise InputError("The model must be a torch.nn.Module, or a dict of them by name.")
+    steps = Preprocessing(given.get("resize"), given.get("crop"))
+    candidates = [
+        Candidate(
+            LoadedModel(str(name), type(module).__name__, module, mean, std, steps), dataset, None, own, bool(classes)
+        )
+        for name, module in modules.items()
+    ]
+    with progress_bars() if given.get("progress") else nullcontext(silent) as progress:
+        result = run_sweep(candidates, settings, Workplace(device, given.get("batch_size"), progress=progress))
+    conclude(result)
+    result.record["command"] = None
+    return Result(result)

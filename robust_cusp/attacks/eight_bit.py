@@ -1,0 +1,44 @@
+"""The worst case over images that an 8-bit file can hold."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from robust_cusp.attacks.annealed import annealed
+from robust_cusp.attacks.balls import Ball
+from robust_cusp.attacks.judge import Judge
+from robust_cusp.attacks.ledger import Ledger
+from robust_cusp.attacks.objectives import margin
+from robust_cusp.attacks.search import Search
+
+# Steps, first step and softness of each attempt to win back what rounding took.
+_POLISHES = ((10, 0.5, 0.0), (30, 2.0, 0.5), (60, 0.5, 0.05))
+_DEEP_MARGIN = 0.25
+
+
+def eight_bit_ledger(search: Search, judge: Judge, floats: Ledger) -> Ledger:
+    """Round each float break. The search stopped at the decision boundary, so many need pushing further first."""
+    ledger = Ledger(floats.clean, floats.labels, floats.norm, floats.grid.tolist())
+    deep = replace(search.scale_free(), noise=max(search.noise, _DEEP_MARGIN))
+
+    def offer(rows: Tensor, images: Tensor, ball: Ball) -> Tensor:
+        rounded = ball.snap(images)
+        if (inside := ball.contains(rounded)).any():
+            ledger.offer(rows[inside], judge(rounded[inside], ball[inside], floats.labels[rows[inside]]), "8-bit")
+        return rows[ledger.level[rows] > level]
+
+    for level in range(len(floats.grid)):
+        rows = ((floats.level <= level) & (ledger.level > level)).nonzero()[:, 0]
+        if len(rows):
+            rows = offer(rows, floats.best.images[rows], ledger.ball(rows, level))
+        for steps, first_step, softness in _POLISHES:
+            if len(rows):
+                ball, start = ledger.ball(rows, level), floats.best.images[rows]
+                usable = replace(ball, eps=torch.floor(ball.eps * 255 + 4e-5) / 255) if ball.norm == "linf" else ball
+                objective = margin(deep, floats.labels[rows], floats.best.prediction[rows])
+                rows = offer(
+                    rows, annealed(objective, usable.project(start), usable, steps, first_step, softness).images, ball
+                )
+    floats.offer(torch.arange(len(floats.labels), device=floats.labels.device), ledger.best, "8-bit")
+    return ledger

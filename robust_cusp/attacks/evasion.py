@@ -1,0 +1,96 @@
+"""Objectives and steps for an attacker who must be wrong and also stay under a detector's alarm."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from robust_cusp.attacks.balls import Ball, per_image, unit
+from robust_cusp.attacks.found import Found
+from robust_cusp.attacks.objectives import Objective, Reading, leads
+from robust_cusp.attacks.search import Search
+from robust_cusp.models.output import Output
+from robust_cusp.scores import Score
+
+
+@dataclass(frozen=True)
+class Alarm:
+    name: str
+    score: Score
+    guide: Score
+    """Falls with the score, but has a usable gradient where the score flattens out or has none."""
+    threshold: Tensor
+    """For each image. A score above it raises the alarm."""
+    floor: Tensor
+    """For each image, a score lower than most clean images have. Stopping at the threshold instead would leave the
+    attacked images ranked above the clean ones, and flatter the AUROC."""
+    has_gradient: bool = True
+
+    def __getitem__(self, rows: Tensor) -> "Alarm":
+        return replace(self, threshold=self.threshold[rows], floor=self.floor[rows])
+
+
+def evasion_value(lead: Tensor, score: Tensor, threshold: Tensor, floor: Tensor, slack: float) -> Tensor:
+    """At most 0 while the prediction is right, up to 1 while it is wrong but flagged, and above 1 once unflagged."""
+    below = ((threshold - score.nan_to_num(nan=-torch.inf)) / (threshold - floor).clamp_min(1e-30)).nan_to_num(0)
+    distance = 1 + below.abs().clamp_max(1e30).log1p()
+    return torch.where(lead > slack, torch.where(below >= 0, distance, 1 / distance), (lead - slack))
+
+
+def _parts(
+    search: Search, alarm: Alarm, guide: Score, output: Output, *columns: Tensor
+) -> tuple[Reading, Tensor, Tensor]:
+    """The reading, the target's lead over the true class, and how quiet the image would be as the target."""
+    labels, targets, threshold, floor = columns
+    ahead = leads(search.climbed(output), labels)
+    with torch.no_grad():
+        lead, score = ahead.amax(dim=1), alarm.score(output)
+        reading = Reading(
+            evasion_value(lead, score, threshold, floor, search.slack), (lead > search.slack) & (score <= floor)
+        )
+    if not ahead.requires_grad:
+        return reading, lead, lead
+    return reading, ahead.gather(1, targets[:, None])[:, 0], -guide(replace(output, assumed=targets))
+
+
+def selective(search: Search, alarm: Alarm, labels: Tensor, targets: Tensor) -> Objective:
+    """Follow the target's lead until the image is wrong, then the score (Bryniarski et al., "Evading Adversarial
+    Example Detection Defenses with Orthogonal Projected Gradient Descent")."""
+
+    def loss(output: Output, *columns: Tensor) -> Reading:
+        reading, lead, quiet = _parts(search, alarm, alarm.guide, output, *columns)
+        followed = torch.where(lead > search.slack, quiet, lead).nan_to_num(0, 0, 0)
+        # The value ranks the points; the gradient is that of whichever goal is followed.
+        return Reading(reading.value + (followed - followed.detach()), reading.success)
+
+    return Objective(search, loss, (labels, targets, alarm.threshold, alarm.floor))
+
+
+def blended(objective: Objective, alarm: Alarm, guide: Score, start: Tensor, ball: Ball, steps: int) -> Found:
+    """For goals that pull against each other, where selective steps undo one another.
+
+    Each step mixes the two unit gradients. An image's mix leans toward the lead while it is right and toward the score
+    while it is wrong, and so settles on the mix that slides along the decision boundary.
+    """
+    search = objective.search
+    found = Found.at(start, objective(start))
+    images, lean = start, torch.zeros_like(ball.eps)
+
+    def work(rows: slice) -> tuple[Tensor, ...]:
+        batch = images[rows].detach().requires_grad_()
+        reading, lead, quiet = _parts(search, alarm, guide, search(batch), *objective[rows].columns)
+        toward_lead, toward_quiet = search.gradient(lead, batch, keep_graph=True), search.gradient(quiet, batch)
+        return *reading, lead.detach(), unit(toward_lead), unit(toward_quiet)
+
+    for taken in range(steps):
+        with torch.enable_grad():
+            batches = search.classifier.in_batches(images, work, search.draws)
+        value, success, lead, toward_lead, toward_quiet = (torch.cat(parts) for parts in zip(*batches, strict=True))
+        found.keep_better(images, Reading(value.nan_to_num(nan=-torch.inf), success))
+        cooling = ((1 + math.cos(math.pi * taken / steps)) / 2) ** 2
+        lean = (lean + torch.where(lead > search.slack, -1, 1) * (0.05 + 0.6 * cooling)).clamp(-4, 4)
+        mix = torch.lerp(toward_quiet, toward_lead, per_image(lean.sigmoid()))
+        images = ball.project(images + per_image(ball.eps * cooling) * ball.direction(mix))
+    found.keep_better(images, objective(images))
+    return found

@@ -1,0 +1,35 @@
+"""What every iterative attack returns: the best point it met for each image."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from robust_cusp.attacks.balls import per_image
+from robust_cusp.attacks.objectives import Reading
+
+
+@dataclass
+class Found:
+    images: Tensor
+    value: Tensor
+    success: Tensor
+    late_gain: Tensor
+    """How much the best value rose over the last quarter of the steps."""
+
+    @classmethod
+    def at(cls, images: Tensor, reading: Reading) -> "Found":
+        return cls(images.clone(), reading.value.clone(), reading.success.clone(), torch.zeros_like(reading.value))
+
+    def keep_better(
+        self, images: Tensor, reading: Reading, rows: Tensor | slice = slice(None), late: bool = False
+    ) -> Tensor:
+        """A success beats any failure; otherwise the higher value wins. Returns where the new point did."""
+        value, success = self.value[rows], self.success[rows]
+        better = torch.where(reading.success == success, reading.value > value, reading.success)
+        if late:
+            self.late_gain[rows] += (reading.value - value).where(better, 0).nan_to_num(0, 0, 0)
+        self.images[rows] = torch.where(per_image(better), images, self.images[rows])
+        self.value[rows] = torch.where(better, reading.value, value)
+        self.success[rows] = success | reading.success
+        return better

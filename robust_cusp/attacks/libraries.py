@@ -1,0 +1,157 @@
+"""ART, torchattacks and AutoAttack as back ends, with sound settings in place of their defaults."""
+
+import inspect
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from robust_cusp.attacks.balls import Ball
+from robust_cusp.attacks.gradient import PGD_REACH
+from robust_cusp.attacks.search import Search
+from robust_cusp.errors import InputError, first_line, unknown_name
+from robust_cusp.hardware import private_randomness
+
+_MODULES = {"art": "art.attacks.evasion", "torchattacks": "torchattacks", "autoattack": "pyautoattack"}
+_ONE_STEP = {"FastGradientMethod", "FFGSM"}
+# Sound values that do not depend on the run. ART's own are for speed in its examples, torchattacks' for CIFAR-10.
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "art:AutoProjectedGradientDescent": {"max_iter": 100, "nb_random_init": 1},
+    "art:AutoConjugateGradient": {"max_iter": 100, "nb_random_init": 1},
+    "art:SquareAttack": {"max_iter": 5000},
+    "art:ProjectedGradientDescent": {"num_random_init": 1},
+    "art:DeepFool": {"max_iter": 100, "epsilon": 0.02},
+    "art:CarliniL2Method": {"max_iter": 50},
+    "art:HopSkipJump": {"max_iter": 20, "max_eval": 1000},
+    **{f"torchattacks:{name}": {"steps": 100} for name in ("APGD", "APGDT", "FAB", "CW", "DeepFool")},
+    "torchattacks:FAB": {"steps": 100, "multi_targeted": True},
+}
+_FIXED_BY_THE_RUN = {"eps", "norm", "targeted", "model", "estimator", "classifier", "device", "self"}
+
+
+class _Logits(nn.Module):
+    """All that a library sees of the model, so it cannot change the model's mode, device or gradients."""
+
+    def __init__(self, search: Search) -> None:
+        super().__init__()
+        self.search = search
+        # torchattacks finds the device from a parameter.
+        self.anchor = nn.Parameter(torch.zeros((), device=search.classifier.device), requires_grad=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Adding nothing ties the result to the images even if the model detaches them; libraries fail otherwise.
+        logits = self.search.climbed(self.search(images.float())) + 0 * images.flatten(1)[:, :1]
+        if logits.requires_grad:
+            logits.register_hook(self._count_backward)
+        return logits
+
+    def _count_backward(self, gradient: Tensor) -> None:
+        self.search.classifier.tally.backward += len(gradient) * self.search.draws
+
+
+class LibraryAttack:
+    def __init__(self, name: str, steps: int, settings: Mapping[str, Any]) -> None:
+        self.name, self.steps, self.settings = name, steps, settings
+        self.library, _, self.class_name = name.partition(":")
+        try:
+            with _state_restored():
+                self.attack_class = getattr(import_module(_MODULES[self.library]), self.class_name or "AutoAttack")
+        except ImportError as error:
+            raise InputError(
+                f"{name} needs a library that is missing ({first_line(error)}). "
+                "Install it with: pip install "
+                f"{_MODULES[self.library].replace('art.attacks.evasion', 'adversarial-robustness-toolbox')}"
+            ) from error
+        self.parameters = set(inspect.signature(self.attack_class.__init__).parameters)
+        for key in settings.keys() - (self.parameters - _FIXED_BY_THE_RUN):
+            raise unknown_name(f"setting of {name}", key, sorted(self.parameters - _FIXED_BY_THE_RUN))
+
+    @property
+    def needs_eps(self) -> bool:
+        """A minimum-norm attack does not, so one run serves the whole sweep."""
+        return "eps" in self.parameters
+
+    def __call__(self, search: Search, ball: Ball, labels: Tensor, seed: int) -> Tensor:
+        model, eps = _Logits(search).eval(), float(ball.eps[0])
+        classes = search.evidence(ball.centre[:1]).shape[1]
+        batch_size = search.classifier.batch_size or len(ball)
+        settings = self._settings(ball.norm, eps, classes, seed % 2**31, batch_size)
+        run = {"art": self._art, "torchattacks": self._torchattacks, "autoattack": self._autoattack}[self.library]
+        try:
+            with _state_restored(), private_randomness(seed, labels.device), torch.enable_grad():
+                return run(model, ball.centre.clone(), labels, classes, batch_size, settings).to(labels.device)
+        except (ValueError, TypeError, IndexError, AssertionError) as error:
+            raise InputError(
+                f"{self.name} failed ({first_line(error)}). Check its settings, or use our own worst-case attack."
+            ) from error
+
+    def _settings(self, norm: str, eps: float, classes: int, seed: int, batch_size: int) -> dict[str, Any]:
+        given = _SETTINGS.get(self.name, {}) | dict(self.settings)
+        steps = given.get("max_iter", given.get("steps", self.steps))
+        step = eps * (
+            1 if self.class_name in _ONE_STEP else 2 if self.class_name.startswith("Auto") else PGD_REACH / steps
+        )
+        norms = {"linf": np.inf, "l2": 2} if self.library == "art" else {"linf": "Linf", "l2": "L2"}
+        offered = {
+            **{"eps": eps, "norm": norms[norm], "eps_step": step, "alpha": step, "max_iter": steps, "steps": steps},
+            **{
+                "n_classes": min(classes, 10),
+                "seed": seed,
+                "batch_size": batch_size,
+                "verbose": False,
+                "targeted": False,
+            },
+        }
+        return {key: value for key, value in offered.items() if key in self.parameters} | given
+
+    def _art(self, model: nn.Module, images: Tensor, labels: Tensor, classes: int, _: int, settings: dict) -> Tensor:
+        from art.estimators.classification import PyTorchClassifier
+
+        estimator = PyTorchClassifier(
+            model,
+            nn.CrossEntropyLoss(),
+            tuple(images.shape[1:]),
+            classes,
+            clip_values=(0.0, 1.0),
+            device_type="gpu" if images.is_cuda else "cpu",
+        )
+        one_hot = nn.functional.one_hot(labels, classes).float().cpu().numpy()
+        return torch.from_numpy(self.attack_class(estimator, **settings).generate(images.cpu().numpy(), one_hot))
+
+    def _torchattacks(
+        self, model: nn.Module, images: Tensor, labels: Tensor, _: int, size: int, settings: dict
+    ) -> Tensor:
+        attack = self.attack_class(model, **settings)
+        return torch.cat([attack(*batch) for batch in zip(images.split(size), labels.split(size), strict=True)])
+
+    def _autoattack(
+        self, model: nn.Module, images: Tensor, labels: Tensor, classes: int, size: int, settings: dict
+    ) -> Tensor:
+        attack = self.attack_class(model, device=images.device, **settings)
+        attack.apgd_targeted.n_target_classes = attack.fab.n_target_classes = min(9, classes - 1)
+        if classes < 4:  # too few for the targeted DLR loss
+            attack.attacks_to_run = [name for name in attack.attacks_to_run if name != "apgd-t"]
+        return attack.run_standard_evaluation(images, labels, batch_size=size)[0]
+
+
+@contextmanager
+def _state_restored() -> Iterator[None]:
+    """pyautoattack clears the trace function that debuggers use, and ART's import reconfigures logging."""
+    trace, quiet_before = sys.gettrace(), logging.root.manager.disable
+    loggers = [logger for logger in logging.root.manager.loggerDict.values() if isinstance(logger, logging.Logger)]
+    before = [(logger, logger.disabled, logger.level, list(logger.handlers)) for logger in (logging.root, *loggers)]
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(quiet_before)
+        for logger, disabled, level, handlers in before:
+            logger.disabled, logger.handlers = disabled, handlers
+            logger.setLevel(level)
+        sys.settrace(trace)

@@ -1,0 +1,93 @@
+"""What an attack climbs, and what counts as success."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from robust_cusp.attacks.search import Search
+from robust_cusp.models.output import Output
+
+
+class Reading(NamedTuple):
+    value: Tensor
+    success: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """Images to a value and a success for each. `loss` takes a batch's output and that batch's rows of `columns`."""
+
+    search: Search
+    loss: Callable[..., Reading]
+    columns: tuple[Tensor, ...]
+
+    def __getitem__(self, rows: Tensor | slice) -> "Objective":
+        return replace(self, columns=tuple(column[rows] for column in self.columns))
+
+    def __call__(self, images: Tensor) -> Reading:
+        with torch.no_grad():
+            parts = self._in_batches(images, lambda rows: self._read(images[rows], rows))
+        return Reading(*parts)
+
+    def with_gradient(self, images: Tensor) -> tuple[Reading, Tensor]:
+        def work(rows: slice) -> tuple[Tensor, ...]:
+            batch = images[rows].detach().requires_grad_()
+            value, success = self._read(batch, rows)
+            return value.detach(), success, self.search.gradient(value, batch)
+
+        with torch.enable_grad():
+            value, success, gradient = self._in_batches(images, work)
+        return Reading(value, success), gradient
+
+    def _read(self, batch: Tensor, rows: slice) -> Reading:
+        value, success = self.loss(self.search(batch), *(column[rows] for column in self.columns))
+        finite = value.isfinite()
+        return Reading(value.where(finite, -torch.inf), success & finite)
+
+    def _in_batches(self, images: Tensor, work: Callable[[slice], tuple[Tensor, ...]]) -> list[Tensor]:
+        batches = self.search.classifier.in_batches(images, work, self.search.draws)
+        return [parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*batches, strict=True)]
+
+
+def leads(evidence: Tensor, labels: Tensor) -> Tensor:
+    """How far each class is ahead of the true one, which itself gets -inf."""
+    return (evidence - evidence.gather(1, labels[:, None])).scatter(1, labels[:, None], -torch.inf)
+
+
+def _misclassification(search: Search, value: Callable[..., Tensor], labels: Tensor, *more: Tensor) -> Objective:
+    def loss(output: Output, labels: Tensor, *more: Tensor) -> Reading:
+        evidence = search.climbed(output)
+        ahead = leads(evidence, labels)
+        return Reading(value(ahead, evidence, *more), ahead.amax(dim=1) > search.slack)
+
+    return Objective(search, loss, (labels, *more))
+
+
+def cross_entropy(search: Search, labels: Tensor) -> Objective:
+    """The log-odds against the true class. Cross-entropy is their softplus, so both have the same gradient
+    direction, but this one does not underflow on confident images."""
+    return _misclassification(search, lambda ahead, _: ahead.logsumexp(dim=1), labels)
+
+
+def margin(search: Search, labels: Tensor, targets: Tensor | None = None) -> Objective:
+    """The lead of the target class, or of the best wrong one. Any wrong prediction is a success."""
+    if targets is None:
+        return _misclassification(search, lambda ahead, _: ahead.max(dim=1).values, labels)
+    return _misclassification(search, lambda ahead, _, aim: ahead.gather(1, aim[:, None])[:, 0], labels, targets)
+
+
+def dlr(search: Search, labels: Tensor, targets: Tensor | None = None) -> Objective:
+    """Croce and Hein's difference of logits ratio; the plain margin where there are too few classes for it."""
+
+    def ratio(ahead: Tensor, evidence: Tensor, aim: Tensor | None = None) -> Tensor:
+        lead = ahead.max(dim=1).values if aim is None else ahead.gather(1, aim[:, None])[:, 0]
+        needed = 3 if aim is None else 4
+        if evidence.shape[1] < needed:
+            return lead
+        top = evidence.topk(needed, dim=1).values
+        return lead / (top[:, 0] - top[:, 2:].mean(dim=1) + 1e-12)
+
+    return _misclassification(search, ratio, labels, *([] if targets is None else [targets]))

@@ -1,0 +1,76 @@
+"""The model as an attack sees it."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from robust_cusp.attacks.rewrites import Rewrites
+from robust_cusp.models.classifier import Classifier
+from robust_cusp.models.fast import StandIn
+from robust_cusp.models.output import Output
+
+TYPICAL_SPREAD = 8.0
+"""The gap between the largest and the mean logit to which scale-free searches bring every model."""
+_INSET = 1e-6
+
+
+@dataclass(frozen=True)
+class Search:
+    classifier: Classifier
+    stand_in: StandIn | None = None
+    temperature: float = 1.0
+    spread: float = TYPICAL_SPREAD
+    """The model's own gap between the largest and the mean logit."""
+    noise: float = 0.0
+    """How far a margin must pass zero, as a share of the spread, before the judge is sure to agree."""
+    draws: int = 1
+    through_rounding: bool = False
+    inside_box: bool = False
+    """Take gradients a hair inside [0, 1]: a model that clamps its input has none at black and white pixels."""
+    softness: float = 0.0
+
+    @property
+    def slack(self) -> float:
+        return max(self.noise, 1e-5) * self.spread / self.temperature
+
+    def scale_free(self) -> "Search":
+        return replace(self, temperature=self.spread / TYPICAL_SPREAD)
+
+    def __call__(self, images: Tensor) -> Output:
+        rewritten = images.requires_grad and (self.through_rounding or self.softness > 0)
+        if self.inside_box and images.requires_grad:
+            images = images + (images.clamp(_INSET, 1 - _INSET) - images).detach()
+        with Rewrites(self.through_rounding, self.softness) if rewritten else nullcontext():
+            if self.draws > 1:
+                output = replace(self.classifier.averaged(images, self.draws, self.stand_in), assumed=None)
+            else:
+                output = self.classifier(images, self.stand_in)
+        return output
+
+    def climbed(self, output: Output) -> Tensor:
+        """The values that attacks climb."""
+        return output.ranking / self.temperature
+
+    def evidence(self, images: Tensor) -> Tensor:
+        with torch.no_grad():
+            return torch.cat(
+                self.classifier.in_batches(images, lambda rows: self.climbed(self(images[rows])), self.draws)
+            )
+
+    def gradient(self, value: Tensor, images: Tensor, keep_graph: bool = False) -> Tensor:
+        """Always finite. Zero and non-finite gradients are counted."""
+        gradient = None
+        if value.requires_grad:
+            try:
+                (gradient,) = torch.autograd.grad(value.sum(), images, retain_graph=keep_graph, allow_unused=True)
+            except NotImplementedError:  # a layer with no backward pass masks gradients like any other
+                gradient = None
+        gradient = torch.zeros_like(images) if gradient is None else gradient
+        largest = gradient.abs().amax(dim=(1, 2, 3))
+        tally = self.classifier.tally
+        tally.backward += len(images) * self.draws
+        tally.zero_gradients += (largest == 0).sum()
+        tally.non_finite_gradients += (~largest.isfinite()).sum()
+        return gradient.nan_to_num(nan=0.0, posinf=1e18, neginf=-1e18)

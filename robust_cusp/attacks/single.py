@@ -1,0 +1,108 @@
+"""The attacks that treat each epsilon separately, by name. Their results are raw: nothing is carried upward."""
+
+from collections import Counter
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from robust_cusp.attacks.apgd import apgd
+from robust_cusp.attacks.balls import Ball, make_ball
+from robust_cusp.attacks.checks import Diagnosis
+from robust_cusp.attacks.found import Found
+from robust_cusp.attacks.gradient import one_step, pgd
+from robust_cusp.attacks.judge import Judge, Verdict
+from robust_cusp.attacks.libraries import LibraryAttack
+from robust_cusp.attacks.objectives import cross_entropy, dlr, leads, margin
+from robust_cusp.attacks.square import square
+from robust_cusp.settings import SweepSettings, is_library
+
+_TARGETS = 9
+_EXTRA_STEPS = 20
+# In units of the typical logit spread: what bf16 rounding in the search can hide.
+_NEAR_MISS = 0.005
+
+
+class SingleAttacks:
+    """Attacks the images of one chunk that are right when clean; the others count as wrong already."""
+
+    def __init__(
+        self, diagnosis: Diagnosis, judge: Judge, clean: Verdict, labels: Tensor, settings: SweepSettings
+    ) -> None:
+        self.exact, self.fast, self.judge, self.clean, self.settings = (
+            diagnosis.exact,
+            diagnosis.fast,
+            judge,
+            clean,
+            settings,
+        )
+        self.rows = (~clean.wrong).nonzero()[:, 0]
+        self.images, self.labels = clean.images[self.rows], labels[self.rows]
+        self.counts: Counter[str] = Counter()
+        self._minimal: dict[str, Tensor] = {}
+
+    @cached_property
+    def gradient(self) -> Tensor:
+        return cross_entropy(self.exact, self.labels).with_gradient(self.images)[1]
+
+    def run(self, name: str, eps: float, seed: int) -> Verdict:
+        verdict = self.clean.copy()
+        if eps > 0 and len(self.rows):
+            ball = make_ball(self.settings.norm_of(name), self.images, eps)
+            generator = torch.Generator(self.images.device).manual_seed(seed)
+            if name == "pgd":
+                found = pgd(
+                    cross_entropy(self.fast, self.labels), ball.start(generator), ball, self.settings.steps_of(name)
+                )
+                verdict[self.rows] = self._extended(found, ball)
+            elif name.startswith("apgd"):
+                verdict[self.rows] = self._apgd(name, ball, generator)
+            else:
+                verdict[self.rows] = self.judge(self._images(name, ball, generator, seed), ball, self.labels)
+        return verdict
+
+    def _images(self, name: str, ball: Ball, generator: torch.Generator, seed: int) -> Tensor:
+        if name == "square":
+            return square(margin(self.exact, self.labels), ball, generator).images
+        if not is_library(name):
+            return one_step(self.gradient, ball)
+        attack = LibraryAttack(name, self.settings.steps_of(name), self.settings.attack_settings.get(name, {}))
+        if attack.needs_eps:
+            return attack(self.exact, ball, self.labels, seed)
+        if name not in self._minimal:
+            self._minimal[name] = attack(self.exact, ball, self.labels, seed)
+        return ball.project(self._minimal[name])
+
+    def _extended(self, found: Found, ball: Ball) -> Verdict:
+        """Give more steps to survivors whose loss was still rising fast enough to break them."""
+        verdict = self.judge(found.images, ball, self.labels)
+        near_miss = _NEAR_MISS * self.exact.spread / self.exact.temperature
+        rows = (~verdict.wrong & (found.value + 2 * found.late_gain > -near_miss) & (found.late_gain > 0)).nonzero()[
+            :, 0
+        ]
+        self.counts["stepped"] += len(ball)
+        if len(rows):
+            longer = apgd(margin(self.exact, self.labels[rows]), found.images[rows], ball[rows], _EXTRA_STEPS)
+            again = self.judge(longer.images, ball[rows], self.labels[rows])
+            verdict[rows[again.wrong]] = again[again.wrong]
+            self.counts["broken_by_more_steps"] += int(again.wrong.sum())
+        return verdict
+
+    def _apgd(self, name: str, ball: Ball, generator: torch.Generator) -> Verdict:
+        """Cross-entropy, then DLR, then targeted DLR, each on the survivors of the last."""
+        search, objectives = self.fast, []
+        if name in ("apgd", "apgd-ce"):
+            objectives.append(cross_entropy(search, self.labels))
+        if name in ("apgd", "apgd-dlr"):
+            objectives.append(dlr(search, self.labels))
+        if name in ("apgd", "apgd-t"):
+            ahead = leads(search.evidence(self.images), self.labels)
+            rivals = ahead.topk(min(_TARGETS, ahead.shape[1] - 1), dim=1).indices
+            objectives += [dlr(search, self.labels, targets) for targets in rivals.unbind(1)]
+        steps = self.settings.steps_of(name)
+        verdict = self._extended(apgd(objectives[0], ball.start(generator), ball, steps), ball)
+        for objective in objectives[1:]:
+            if len(rows := (~verdict.wrong).nonzero()[:, 0]):
+                found = apgd(objective[rows], ball[rows].start(generator), ball[rows], steps)
+                verdict[rows] = self.judge(found.images, ball[rows], self.labels[rows])
+        return verdict

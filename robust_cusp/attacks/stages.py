@@ -1,0 +1,128 @@
+"""The attacks that the worst-case search can send to an image, cheapest first."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from robust_cusp.attacks.annealed import annealed
+from robust_cusp.attacks.apgd import apgd
+from robust_cusp.attacks.checks import Diagnosis
+from robust_cusp.attacks.frontier import Frontier
+from robust_cusp.attacks.linear import estimated_lead_gradients, lead_gradients, linear_optima
+from robust_cusp.attacks.objectives import cross_entropy, dlr, margin
+from robust_cusp.attacks.rationing import Ration
+from robust_cusp.attacks.square import square
+
+Attempts = Iterator[tuple[Tensor, Tensor]]
+"""Rows, and a candidate image for each. The scheduler records each attempt before it asks for the next."""
+
+GRADIENT_FREE = ("square", "finite-differences", "other-image")
+_GRADIENT_VALUES = 8_000_000
+_FEWEST_RATIONED = 50
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    attempts: Callable[[Frontier, Tensor], Attempts]
+    ration: Ration | None = None
+    """None sends it every image."""
+
+
+def stages(effort: str, diagnosis: Diagnosis, images: int) -> list[Stage]:
+    quick, thorough = effort == "quick", effort == "thorough"
+    masked, square_share = diagnosis.masked, 3 if diagnosis.doubted else 1
+
+    def rationed(share: float = 0.12, safety: float = 3.0) -> Ration:
+        scale = 3 if thorough else 0.5 if quick else 1
+        return Ration(math.ceil(scale * share * max(images, _FEWEST_RATIONED)), safety * math.sqrt(scale))
+
+    def targeted(rivals: int, steps: int, softness: float, ration: Ration | None = None) -> Stage:
+        return Stage("soft-targeted", partial(_targeted, rivals=rivals, steps=steps, softness=softness), ration)
+
+    plan = [
+        Stage("soft-pgd", _untargeted),
+        Stage("linear", partial(_linear, rivals=9 if quick else 1000 if thorough else 100, estimate=False)),
+    ]
+    if masked:
+        plan += [
+            Stage("other-image", _other_images),
+            Stage("finite-differences", partial(_linear, rivals=20, estimate=True)),
+        ]
+    if quick:
+        plan += [targeted(2, 15, 0.5), Stage("apgd", partial(_apgd, rivals=1, steps=20), rationed())]
+    else:
+        plan += [
+            targeted(20 if thorough else 9, 8, 0.4),
+            targeted(3, 30, 0.6, None if thorough else rationed(0.5)),
+            Stage("apgd", partial(_apgd, rivals=9 if thorough else 2, steps=100), rationed()),
+            targeted(2, 100, 1.0, rationed()),
+        ]
+        plan += [targeted(1, 100, softness, rationed()) for softness in (0.3, 0.1, 0.6, 0.0) * (3 if thorough else 1)]
+    refine = partial(_refine, queries=200 if quick else 1000)
+    plan.append(Stage("square", refine, None if masked else rationed(0.1 * square_share, safety=2.0)))
+    if masked or not quick:
+        fresh = partial(_fresh_square, queries=1000 if quick else 10_000 if thorough else 5000)
+        plan.append(Stage("square", fresh, None if masked else rationed(0.015 * square_share, safety=1.5)))
+    return plan
+
+
+def _untargeted(frontier: Frontier, rows: Tensor) -> Attempts:
+    objective = cross_entropy(frontier.search, frontier.labels[rows])
+    yield rows, annealed(objective, frontier.point[rows], frontier.ball(rows), steps=8, softness=0.3).images
+
+
+def _linear(frontier: Frontier, rows: Tensor, rivals: int, estimate: bool) -> Attempts:
+    count = min(rivals, frontier.leads.shape[1] - 1)
+    for group in rows.split(max(1, _GRADIENT_VALUES // (count * frontier.point[0].numel()))):
+        ball, labels, targets = frontier.ball(group), frontier.labels[group], frontier.rivals(group, count)
+        if estimate:
+            # Wide enough to cross the steps of a model that rounds its input.
+            step = ball.eps / (1 if ball.norm == "linf" else ball.centre[0].numel() ** 0.5)
+            gradients = estimated_lead_gradients(frontier.search, ball.centre, labels, targets, step.clamp_min(4 / 255))
+        else:
+            gradients = lead_gradients(frontier.search, ball.centre, labels, targets)
+        best, reached = linear_optima(frontier.search, gradients, ball, labels, targets)
+        yield group, best
+        frontier.leads[group] = frontier.leads[group].scatter_reduce(1, targets, reached, "amax")
+
+
+def _for_each_rival(frontier: Frontier, rows: Tensor, rivals: int) -> Iterator[tuple[Tensor, Tensor]]:
+    for targets in frontier.rivals(rows, rivals).unbind(1):
+        if (unbroken := frontier.unbroken(rows)).any():
+            yield rows[unbroken], targets[unbroken]
+
+
+def _targeted(frontier: Frontier, rows: Tensor, rivals: int, steps: int, softness: float) -> Attempts:
+    for group, targets in _for_each_rival(frontier, rows, rivals):
+        objective, ball = margin(frontier.search, frontier.labels[group], targets), frontier.ball(group)
+        yield group, annealed(objective, ball.start(frontier.generator), ball, steps, softness=softness).images
+
+
+def _apgd(frontier: Frontier, rows: Tensor, rivals: int, steps: int) -> Attempts:
+    for group, targets in _for_each_rival(frontier, rows, rivals):
+        objective, ball = dlr(frontier.search, frontier.labels[group], targets), frontier.ball(group)
+        yield group, apgd(objective, ball.start(frontier.generator), ball, steps, stop_early=True).images
+
+
+def _other_images(frontier: Frontier, rows: Tensor) -> Attempts:
+    """Move toward an image of another class: with a large enough epsilon this beats any kind of masking."""
+    clean = frontier.ledger.clean
+    for _ in range(4):
+        differs = clean.prediction != frontier.labels[rows, None]
+        others = (torch.rand(differs.shape, generator=frontier.generator, device=rows.device) + differs).argmax(dim=1)
+        yield rows, frontier.ball(rows).project(clean.images[others])
+
+
+def _refine(frontier: Frontier, rows: Tensor, queries: int) -> Attempts:
+    objective = margin(frontier.search, frontier.labels[rows])
+    yield rows, square(objective, frontier.ball(rows), frontier.generator, queries, frontier.point[rows], 1500).images
+
+
+def _fresh_square(frontier: Frontier, rows: Tensor, queries: int) -> Attempts:
+    objective = margin(frontier.search, frontier.labels[rows])
+    yield rows, square(objective, frontier.ball(rows), frontier.generator, queries).images

@@ -1,0 +1,132 @@
+"""The commands."""
+
+import inspect
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from robust_cusp import __version__
+from robust_cusp.cli import requests
+from robust_cusp.cli.options import Options, options_of, resolve
+from robust_cusp.errors import InputError, first_line
+
+GATE_FAILED, BAD_INPUT, CRASHED = 1, 2, 3
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"robust-cusp {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """How far does an image classifier's accuracy fall under attack, and does its uncertainty give the attack away?
+
+    Start with: robust-cusp attack --eps 0.01:0.3
+    """
+
+
+def _with_options(job: Callable[..., None]) -> Callable[..., None]:
+    """Register `job(options, **arguments)` as a command that takes its options from the shared table."""
+    command = job.__name__
+    arguments = [parameter for name, parameter in inspect.signature(job).parameters.items() if name != "options"]
+    parameters = list(arguments)
+    for name, option in options_of(command).items():
+        if option.help:
+            kind = list[str] | None if option.repeatable else str | None if option.metavar else bool
+            declared = typer.Option(
+                f"--{name.replace('_', '-')}",
+                help=option.help,
+                metavar=option.metavar or None,
+                rich_help_panel=option.panel,
+            )
+            default = None if option.metavar else False
+            parameters.append(
+                inspect.Parameter(
+                    name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, declared]
+                )
+            )
+
+    def run(**typed: Any) -> None:
+        given = {argument.name: typed.pop(argument.name) for argument in arguments}
+        job(typed, **given)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    app.command(command, help=inspect.getdoc(job))(run)
+    return job
+
+
+def _sweep(options: Options, review: bool) -> None:
+    settings = requests.sweep_settings(options, review)
+    recipe = requests.base_recipe(options)
+
+    from robust_cusp.cli.jobs import sweep_job
+
+    if not sweep_job(options, settings, recipe):
+        raise typer.Exit(GATE_FAILED)
+
+
+@_with_options
+def attack(options: Options) -> None:
+    """Train the models if need be, sweep attacks over epsilon, and plot."""
+    _sweep(resolve("attack", options), review=False)
+
+
+@_with_options
+def review(options: Options) -> None:
+    """Review your own model: the strongest attacks, self-checks, evidence and a verdict."""
+    _sweep(resolve("review", options), review=True)
+
+
+@_with_options
+def train(options: Options) -> None:
+    """Train and save models only."""
+    options = resolve("train", options)
+    if options.get("batch_size") == 1:
+        raise InputError("Batch norm cannot train on one image at a time. Give --batch-size 2 or more.")
+    recipe = requests.base_recipe(
+        options | ({"train_batch_size": options["batch_size"]} if "batch_size" in options else {})
+    )
+
+    from robust_cusp.cli.jobs import train_job
+
+    train_job(options, recipe)
+
+
+@app.command()
+def report(run: Annotated[Path, typer.Argument(help="A run's folder.")]) -> None:
+    """Redraw a run's figures and report.html from its tables."""
+    from robust_cusp.report.page import write_report
+    from robust_cusp.runs import read_run
+
+    print(f"Report: {write_report(read_run(run), run)}")
+
+
+def main() -> None:
+    try:
+        app(prog_name="robust-cusp")
+    except InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    except OSError as error:
+        print(
+            f"Error: a file could not be read or written ({first_line(error)}). Free some disk space or fix the "
+            "permissions, then repeat the command with the same --out: finished work is kept.",
+            file=sys.stderr,
+        )
+        sys.exit(BAD_INPUT)
+    except Exception:  # Python's own status for a crash, 1, would read as a failed gate
+        traceback.print_exc()
+        sys.exit(CRASHED)

@@ -1,0 +1,112 @@
+"""The models and data that the options name."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from robust_cusp.cli.options import Options
+from robust_cusp.data.partition import partition
+from robust_cusp.data.pictures import preprocessed
+from robust_cusp.data.preprocessing import Preprocessing
+from robust_cusp.data.sources import load_dataset
+from robust_cusp.data.split import Dataset
+from robust_cusp.errors import InputError
+from robust_cusp.experiments.subjects import Candidate
+from robust_cusp.models.loading import LoadedModel, holds_its_weights, load_spec
+from robust_cusp.models.user_code import import_function
+from robust_cusp.scores import Score
+from robust_cusp.settings import check_own_score_name
+
+
+def dataset_of(options: Options, key: str = "data") -> Dataset:
+    return load_dataset(options.get(key), options.get("classes", ()) if key == "data" else (), options.get("layout"))
+
+
+def preprocessing_of(options: Options, own: Preprocessing | None = None) -> Preprocessing:
+    """--resize and --crop replace a model's own steps."""
+    own = own or Preprocessing()
+    if "resize" in options or "crop" in options:
+        return replace(own, resize=options.get("resize"), crop=options.get("crop"))
+    return own
+
+
+def own_scores(options: Options) -> tuple[dict[str, Score], list[str]]:
+    """The user's scores by name, and the hashes of their files."""
+    scores, hashes = {}, []
+    for spec in (spec for spec in options.get("scores", ()) if ":" in spec):
+        name = spec.rpartition(":")[2]
+        check_own_score_name(name)
+        if name in scores:
+            raise InputError(f"Two of your scores are called {name}. Rename one.")
+        scores[name], code_hash = import_function(spec)
+        hashes.append(code_hash)
+    return scores, hashes
+
+
+def _for_each(options: Options, name: str, takes_it: list[bool], one_for_all: bool) -> list[Any]:
+    """Match a repeated option with the models: one value for every model, or for every model that takes it."""
+    values = list(options.get(name, ()))
+    if not values:
+        return [None] * len(takes_it)
+    if len(values) == len(takes_it):
+        return values
+    if one_for_all and len(values) == 1 and any(takes_it):
+        values *= sum(takes_it)
+    if len(values) != sum(takes_it):
+        raise InputError(
+            f"--{name} is given {len(values)} time(s) for {len(takes_it)} model(s). "
+            "Give it once for each --model, in the same "
+            f"order{'' if name == 'name' else ', with none for a model that needs none'}."
+        )
+    return [values.pop(0) if takes else None for takes in takes_it]
+
+
+def load_models(options: Options) -> list[LoadedModel]:
+    specs = options["model"]
+    is_folder = [Path(spec).expanduser().is_dir() for spec in specs]
+    weights = _for_each(options, "weights", [not holds_its_weights(spec) for spec in specs], one_for_all=False)
+    means, stds = (
+        _for_each(options, name, [not folder for folder in is_folder], one_for_all=True) for name in ("mean", "std")
+    )
+    names = _for_each(options, "name", [True] * len(specs), one_for_all=False)
+    models, seen = [], Counter[str]()
+    for spec, folder, file, mean, std, name in zip(specs, is_folder, weights, means, stds, names, strict=True):
+        file = None if file is None or file.lower() == "none" else Path(file).expanduser()
+        if (file and holds_its_weights(spec)) or (folder and (mean or std)):
+            raise InputError(
+                f"{spec} brings its own {'weights' if file else 'normalisation'}. Leave that option out for it."
+            )
+        model = load_spec(spec, file, options.get("trust_model", False))
+        if mean is not None or std is not None:
+            model = replace(model, mean=mean or (), std=std or ())
+        name = name or model.name
+        seen[name] += 1
+        while seen[name] > 1:
+            seen[name := f"{name} ({seen[name]})"] += 1
+        models.append(replace(model, name=name, preprocessing=preprocessing_of(options, model.preprocessing)))
+    return models
+
+
+def given_candidates(
+    models: list[LoadedModel], dataset: Dataset, scores: dict[str, Score], classes_named: bool
+) -> list[Candidate]:
+    """A saved model that was trained on this data is kept away from its training images, and so are its rivals."""
+    partitions = []
+    for model in models:
+        seen = None
+        if model.training:
+            pool = preprocessed(dataset.train or dataset.test, model.preprocessing)[0]
+            if pool.fingerprint == model.training["pool_sha256"]:
+                if dataset.train is None and not model.training["test_from_pool"]:
+                    raise InputError(
+                        f"{model.name} was trained on {dataset.name}. Give --data images that it has not seen."
+                    )
+                seen = partition(dataset, model.preprocessing)
+        partitions.append(seen)
+    if dataset.train is None and (known := next((seen for seen in partitions if seen), None)):
+        note = "Only the images that were held out from training are used."
+        dataset = replace(dataset, test=dataset.test[known.test.positions], notes=(*dataset.notes, note))
+    return [
+        Candidate(model, dataset, seen, scores, classes_named) for model, seen in zip(models, partitions, strict=True)
+    ]

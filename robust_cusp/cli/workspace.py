@@ -1,0 +1,82 @@
+"""What every long command does around its own work: pick a device, join the team, claim a folder, write the results."""
+
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from robust_cusp import __version__
+from robust_cusp.cli.options import Options
+from robust_cusp.experiments.evasion import Workplace
+from robust_cusp.experiments.hardening_attack import perturb
+from robust_cusp.experiments.pieces import NoJournal
+from robust_cusp.hardware import choose_device
+from robust_cusp.progress import silent
+from robust_cusp.report import terminal
+from robust_cusp.report.page import write_report
+from robust_cusp.results import Study, Sweep
+from robust_cusp.runs import RunFolder, claimed
+from robust_cusp.team import joined_team
+from robust_cusp.training.store import ModelStore
+
+# These change how long a run takes or where it goes, not what it finds.
+_NOT_PART_OF_A_RUN = ("out", "batch_size", "device", "trust_model", "eps", "points")
+
+
+@dataclass(frozen=True)
+class Workspace:
+    place: Workplace
+    store: ModelStore
+    folder: RunFolder | None
+    """None in every process but the leader."""
+    finished: bool
+    """The folder already holds this very run."""
+
+    def publish(self, result: Sweep | Study) -> None:
+        assert self.folder is not None
+        result.record["command"] = _command()
+        self.folder.write_results(result)
+        write_report(result, self.folder.path)
+        self.folder.finish(result.record)
+
+
+def _command() -> str:
+    """Without --out, since a folder is never used twice."""
+    words = sys.argv[1:]
+    kept = [
+        word for word, before in zip(words, ["", *words], strict=False) if "--out" not in (word.split("=")[0], before)
+    ]
+    return shlex.join(["robust-cusp", *kept])
+
+
+@contextmanager
+def workspace(kind: str, options: Options, inputs: dict[str, Any]) -> Iterator[Workspace]:
+    """`inputs` is whatever decides the results beside the options: resolved epsilons, and hashes of files."""
+    with ExitStack() as stack:
+        team, device = stack.enter_context(joined_team(choose_device(options.get("device", "auto"))))
+        identity = {"command": kind} | {
+            f"--{name.replace('_', '-')}": value for name, value in options.items() if name not in _NOT_PART_OF_A_RUN
+        }
+        identity = (
+            {"--seed": 0} | identity | inputs | {"device": device.type, "processes": team.size, "version": __version__}
+        )
+        folders: list[RunFolder] = []
+
+        def claim() -> bool:
+            out = Path(options["out"]).expanduser() if "out" in options else None
+            folders.append(stack.enter_context(claimed(out, kind, identity)))
+            state = (
+                "already holds this run"
+                if folders[0].finished
+                else "is where this run goes; to resume it, give it as --out"
+            )
+            terminal.say(f"{folders[0].path} {state}.")
+            return folders[0].finished
+
+        finished = team.from_leader(claim)
+        progress = stack.enter_context(terminal.progress_bars()) if team.leads else silent
+        place = Workplace(device, options.get("batch_size"), team, progress, folders[0] if folders else NoJournal())
+        yield Workspace(place, ModelStore(device, perturb, progress, team), folders[0] if folders else None, finished)

@@ -1,0 +1,72 @@
+"""Tensors, a `Dataset` or a `DataLoader` from a Python caller."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import Dataset as TorchDataset
+from torch.utils.data import IterableDataset
+
+from robust_cusp.data.arrays import ArrayImages, DiskArray, as_labels
+from robust_cusp.data.limits import MAX_ARRAY_BYTES, check_bytes, check_image_count
+from robust_cusp.data.split import Split
+from robust_cusp.errors import InputError
+
+_ORIGIN = "the data"
+_FORMS = "Give (images, labels), or a Dataset or DataLoader that yields such pairs."
+
+
+def read_python_data(data: Any, class_names: tuple[str, ...], layout: str | None) -> Split:
+    """A Dataset or DataLoader is read once, into a temporary file: its order and any random transforms then stay
+    fixed for the whole sweep, and memory does not follow its size."""
+    if isinstance(data, tuple | list) and len(data) == 2 and hasattr(data[0], "shape"):
+        images: np.ndarray | DiskArray = _array(data[0])
+        labels = _array(data[1])
+    elif isinstance(data, TorchDataset):
+        items = data if isinstance(data, IterableDataset) else (data[index] for index in range(len(data)))  # type: ignore[arg-type]
+        images, labels = _spooled((image[None], label[None]) for image, label in _pairs(items))
+    elif isinstance(data, Iterable) and not hasattr(data, "shape"):
+        images, labels = _spooled(_pairs(data))
+    else:
+        raise InputError(f"The data is a {type(data).__name__}. {_FORMS}")
+    source = ArrayImages(images, _ORIGIN, layout)
+    return Split.whole(source, as_labels(labels, images.shape[0], _ORIGIN), class_names)
+
+
+def _array(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).detach().cpu().numpy()
+    return np.asarray(values.convert("RGB") if isinstance(values, Image.Image) and values.mode != "L" else values)
+
+
+def _pairs(items: Iterable[Any]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    for item in items:
+        if isinstance(item, Mapping) or not isinstance(item, tuple | list) or len(item) < 2:
+            raise InputError(f"The data yields a {type(item).__name__}. {_FORMS}")
+        yield _array(item[0]), _array(item[1])
+
+
+def _spooled(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[DiskArray, np.ndarray]:
+    spool, labels = None, []
+    for images, batch_labels in batches:
+        spool = spool or DiskArray((0, *images.shape[1:]), images.dtype)
+        if (
+            images.shape[1:] != spool.shape[1:]
+            or images.dtype != spool.dtype
+            or batch_labels.shape[:1] != images.shape[:1]
+        ):
+            raise InputError(
+                f"The data yields images of shape {images.shape} and type {images.dtype} with labels of shape "
+                f"{batch_labels.shape}. Give every image one size and type, and one label."
+            )
+        spool.shape = (spool.shape[0] + len(images), *spool.shape[1:])
+        check_bytes(math.prod(spool.shape) * spool.dtype.itemsize, MAX_ARRAY_BYTES, "The data")
+        check_image_count(spool.shape[0], "The data")
+        spool.file.write(images.tobytes())
+        labels.append(batch_labels)
+    if spool is None:
+        raise InputError(f"The data is empty. {_FORMS}")
+    return spool, np.concatenate(labels)

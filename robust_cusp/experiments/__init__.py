@@ -1,0 +1,1 @@
+"""Evaluations that return tables and write no files."""

@@ -1,0 +1,175 @@
+"""Every attack, at every epsilon, on one chunk of one model's images."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from robust_cusp.attacks.adaptive import Adaptive
+from robust_cusp.attacks.balls import make_ball
+from robust_cusp.attacks.checks import Diagnosis
+from robust_cusp.attacks.eight_bit import eight_bit_ledger
+from robust_cusp.attacks.evasion import Alarm
+from robust_cusp.attacks.judge import Judge, Verdict
+from robust_cusp.attacks.ledger import Ledger
+from robust_cusp.attacks.single import SingleAttacks
+from robust_cusp.attacks.worst_case import worst_case
+from robust_cusp.experiments.evidence import verified_evidence
+from robust_cusp.experiments.gallery import gallery_entry, shown_cells, shown_rows
+from robust_cusp.experiments.pieces import Piece
+from robust_cusp.experiments.subjects import Subject
+from robust_cusp.progress import Advance
+from robust_cusp.scores.catalogue import GUIDES
+from robust_cusp.scores.direct import max_softmax
+from robust_cusp.settings import EIGHT_BIT, SweepSettings
+from robust_cusp.storage import derived_seed
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What was decided for one model before its images are attacked."""
+
+    subject: Subject
+    diagnosis: Diagnosis
+    settings: SweepSettings
+    attacks: tuple[str, ...]
+    gradient_free_scores: frozenset[str]
+
+    @property
+    def singles(self) -> list[str]:
+        """PGD also runs, unreported, as the adaptive attack's starting point."""
+        names = [name for name in self.attacks if name not in ("worst-case", "adaptive")]
+        return names + ["pgd"] * ("adaptive" in self.attacks and "pgd" not in names)
+
+    def cost(self, attack: str) -> float:
+        """Rough gradients for one image and one epsilon, which only the progress bar uses."""
+        fixed = {"fgm": 0.5, "fgsm": 0.5, "adaptive": 25, "worst-case": 400 / len(self.settings.eps), "square": 1000}
+        return fixed.get(attack, self.settings.steps_of(attack))
+
+    @property
+    def cost_per_image(self) -> float:
+        names = self.singles + ["worst-case"] * ("worst-case" in self.attacks)
+        names += ["adaptive"] * len(self.subject.targets) * ("adaptive" in self.attacks)
+        return len(self.settings.eps) * sum(map(self.cost, names))
+
+
+class ChunkSweep:
+    def __init__(self, plan: Plan, rows: slice, advance: Advance) -> None:
+        self.plan, self.settings, self.subject, self.rows = plan, plan.settings, plan.subject, rows
+        self.split, self.device = plan.subject.split[rows], plan.subject.classifier.device
+        self.advance = lambda cost: advance(cost * len(self.split))
+        self.labels = torch.from_numpy(self.split.labels).to(self.device)
+        self.everyone = torch.arange(len(self.labels), device=self.device)
+        self.judge = Judge(self.subject.classifier, self.subject.scores)
+        self.clean = self.judge.read(torch.from_numpy(self.split.images()).to(self.device), self.labels)[0]
+        self.ledger = Ledger(self.clean, self.labels, self.settings.norm, self.settings.eps)
+        self.frames: list[pd.DataFrame] = []
+        self.gallery: dict[str, np.ndarray] = {}
+        self.shown = shown_cells(plan.attacks, self.settings.eps) if rows.start == 0 else []
+
+    def run(self) -> Piece:
+        plan, settings = self.plan, self.settings
+        self._record("clean", 0.0, self.clean)
+        if "worst-case" in plan.attacks:
+            whole = plan.cost("worst-case") * len(settings.eps)
+            generator = self._generator("worst-case")
+            worst_case(
+                plan.diagnosis,
+                self.judge,
+                self.ledger,
+                settings.effort,
+                generator,
+                lambda share: self.advance(share * whole),
+            )
+        singles = SingleAttacks(plan.diagnosis, self.judge, self.clean, self.labels, settings)
+        adaptives = [self._adaptive(target) for target in self.subject.targets] if "adaptive" in plan.attacks else []
+        for level, eps in enumerate(settings.eps):
+            self._attack_at(level, eps, singles, adaptives)
+        evidence = self._report_worst_case() if "worst-case" in plan.attacks else []
+        counts = dict(singles.counts) | self.subject.classifier.tally.take()
+        return Piece(pd.concat(self.frames, ignore_index=True), counts, self.gallery, evidence)
+
+    def _attack_at(self, level: int, eps: float, singles: SingleAttacks, adaptives: list[Adaptive]) -> None:
+        seeds = []
+        for name in self.plan.singles:
+            verdict = singles.run(name, eps, self._seed(name, eps))
+            if name in self.plan.attacks:
+                self._record(name, eps, verdict)
+            if self.settings.norm_of(name) == self.settings.norm:
+                self.ledger.offer(self.everyone, verdict, name)
+                seeds.insert(0 if name == "pgd" else len(seeds), verdict)
+            self.advance(self.plan.cost(name))
+        for adaptive in adaptives:
+            verdict = adaptive.attack(
+                make_ball(self.settings.norm, self.clean.images, eps), [*seeds, self.ledger.at(level)]
+            )
+            self.ledger.offer(self.everyone, verdict, "adaptive")
+            self._record("adaptive", eps, verdict, target_score=adaptive.alarm.name)
+            seeds.append(verdict)
+            self.advance(self.plan.cost("adaptive"))
+
+    def _report_worst_case(self) -> list[dict[str, Any]]:
+        """Last, so that it includes whatever the other attacks broke."""
+        ledgers, epsilons = {"worst-case": self.ledger}, self.settings.eps
+        if self.settings.review:
+            ledgers[EIGHT_BIT] = eight_bit_ledger(self.plan.diagnosis.exact, self.judge, self.ledger)
+        for name, ledger in ledgers.items():
+            levels = ledger.level.cpu().numpy()
+            breaking = np.where(self.clean.wrong.cpu().numpy(), 0.0, np.array([*epsilons, np.nan])[levels])
+            for level, eps in enumerate(epsilons):
+                self._record(
+                    name,
+                    eps,
+                    ledger.at(level),
+                    breaking_eps=breaking,
+                    broken_by=np.where(levels <= level, ledger.broken_by, None),
+                )
+        if EIGHT_BIT not in ledgers:
+            return []
+        # Each chunk gets its share of the limit.
+        before, after = (
+            self.settings.evidence * end // len(self.subject.split) for end in (self.rows.start, self.rows.stop)
+        )
+        return [
+            {"index": int(self.split.positions[found["row"]]), "eps": epsilons[found["level"]]}
+            | {"label": int(self.split.labels[found["row"]]), "prediction": found["prediction"], "png": found["png"]}
+            for found in verified_evidence(self.judge, ledgers[EIGHT_BIT], after - before)
+        ]
+
+    def _seed(self, *work: Any) -> int:
+        return derived_seed(self.settings.seed, self.rows.start, *work)
+
+    def _generator(self, *work: Any) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(self._seed(*work))
+
+    def _adaptive(self, name: str) -> Adaptive:
+        subject, has_gradient = self.subject, name not in self.plan.gradient_free_scores
+        threshold, floor = (
+            torch.from_numpy(levels[name][self.rows]).to(self.device) for levels in (subject.thresholds, subject.floors)
+        )
+        guide = GUIDES.get(name, subject.scores[name]) if has_gradient else max_softmax
+        alarm = Alarm(name, subject.scores[name], guide, threshold, floor, has_gradient)
+        return Adaptive(
+            self.plan.diagnosis, self.judge, alarm, self.clean, self.labels, self.settings.effort, self._generator(name)
+        )
+
+    def _record(self, attack: str, eps: float, verdict: Verdict, **extra: Any) -> None:
+        norm = self.settings.norm_of(attack)
+        columns = {
+            **{"model": self.subject.name, "attack": attack, "norm": norm, "eps": eps},
+            **{
+                "index": self.split.positions,
+                "label": self.split.labels,
+                "prediction": verdict.prediction.cpu().numpy(),
+            },
+            "perturbation": make_ball(norm, self.clean.images, eps).distance(verdict.images).cpu().numpy(),
+            **{"target_score": None, "breaking_eps": np.nan, "broken_by": None, **extra},
+            **{name: values.cpu().numpy().copy() for name, values in verdict.scores.items()},
+            **{f"{name}_threshold": values[self.rows] for name, values in self.subject.thresholds.items()},
+        }
+        self.frames.append(pd.DataFrame(columns).astype({"target_score": "string", "broken_by": "string"}))
+        if (attack, eps) in self.shown and f"{attack}/images" not in self.gallery:
+            rows = shown_rows(self.clean, self.labels)
+            self.gallery |= gallery_entry(self.subject, attack, eps, verdict[rows], self.labels[rows])

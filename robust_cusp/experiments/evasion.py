@@ -1,0 +1,157 @@
+"""The attack sweep: check every model, diagnose it, then attack its images a chunk at a time."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from robust_cusp.attacks.checks import diagnose
+from robust_cusp.attacks.libraries import LibraryAttack
+from robust_cusp.errors import InputError
+from robust_cusp.experiments.chunk import ChunkSweep, Plan
+from robust_cusp.experiments.pieces import Journal, NoJournal, Piece
+from robust_cusp.experiments.preflight import first_images
+from robust_cusp.experiments.subjects import Candidate, Subject, prepare
+from robust_cusp.hardware import private_randomness, true_float32
+from robust_cusp.progress import Progress, silent
+from robust_cusp.provenance import provenance
+from robust_cusp.results import Sweep
+from robust_cusp.settings import EIGHT_BIT, SweepSettings, is_library
+from robust_cusp.storage import derived_seed
+from robust_cusp.team import SOLO, Team
+
+# Images and values in a chunk: the work that a killed run loses, and the memory that a run needs.
+_CHUNK_LIMITS = {"cpu": (250, 4_000_000), "mps": (1000, 8_000_000), "cuda": (5000, 64_000_000)}
+_PROBED_IMAGES, _PROBED_VALUES = 32, 600_000
+
+
+@dataclass(frozen=True)
+class Workplace:
+    """Where and how a run is carried out."""
+
+    device: torch.device
+    batch_size: int | None = None
+    team: Team = SOLO
+    progress: Progress = silent
+    journal: Journal = field(default_factory=NoJournal)
+
+
+def check_libraries(settings: SweepSettings) -> None:
+    """Fail on a missing library or an unknown setting now, not after training."""
+    for name in filter(is_library, settings.attacks):
+        LibraryAttack(name, settings.steps_of(name), settings.attack_settings.get(name, {}))
+
+
+def run_sweep(candidates: Sequence[Candidate], settings: SweepSettings, place: Workplace) -> Sweep:
+    with true_float32(place.device), torch.inference_mode(False):
+        with private_randomness(settings.seed, place.device):
+            subjects = [prepare(candidate, settings, place.device, place.batch_size) for candidate in candidates]
+        for name in set(settings.scores) - {"all"} - {name for subject in subjects for name in subject.scores}:
+            raise InputError(
+                f"None of these models has the score {name}. CUSP and Dirichlet scores need such a model, and scores "
+                "fitted on features need one of ours with the data that it was trained on."
+            )
+        swept = [_sweep_model(number, subject, settings, place) for number, subject in enumerate(subjects)]
+
+    dataset = candidates[0].dataset
+    record = {
+        "kind": "review" if settings.review else "attack",
+        "settings": asdict(settings),
+        "seeds": {"sweep": settings.seed}
+        | {
+            subject.name: subject.facts["training"]["recipe"]["seed"]
+            for subject in subjects
+            if subject.facts["training"]
+        },
+        **provenance(place.device, place.team.size),
+        "data": {"name": dataset.name, "sha256": subjects[0].facts["data_sha256"], "images": len(subjects[0].split)}
+        | {"available": len(dataset.test), "notes": list(dataset.notes), "is_sample": dataset.is_sample},
+        "models": [facts for facts, _ in swept],
+        "passes": {way: sum(facts["counts"][way] for facts, _ in swept) for way in ("forward", "backward")},
+    }
+    gallery = {
+        f"{number}/{key}": array for number, (_, piece) in enumerate(swept) for key, array in piece.gallery.items()
+    }
+    evidence = [row for _, piece in swept for row in piece.evidence]
+    return Sweep(record, pd.concat([piece.samples for _, piece in swept], ignore_index=True), gallery, evidence)
+
+
+def _sweep_model(
+    number: int, subject: Subject, settings: SweepSettings, place: Workplace
+) -> tuple[dict[str, Any], Piece]:
+    with private_randomness(settings.seed, place.device):
+        plan = _plan(subject, settings)
+    counts = Counter(subject.classifier.tally.take())
+    pieces = _pieces(number, plan, place)
+    for piece in pieces:
+        counts.update(piece.counts)
+
+    attacks = ["clean", *plan.attacks, EIGHT_BIT]
+    samples = pd.concat([piece.samples for piece in pieces], ignore_index=True)
+    samples = samples.iloc[np.lexsort((samples["eps"], samples["attack"].map(attacks.index)))]
+    prefix = f"{number}-{re.sub(r'[^A-Za-z0-9_-]+', '_', subject.name)[:40]}"
+    evidence = [
+        row | {"model": subject.name, "file": f"{prefix}-{row['index']}.png"}
+        for piece in pieces
+        for row in piece.evidence
+    ]
+    facts = subject.facts | {
+        "attacks": list(plan.attacks),
+        "search_precision": plan.diagnosis.precision,
+        "checks": {check: plan.diagnosis.failed.get(check) for check in plan.diagnosis.ran},
+        "gradient_free_scores": sorted(plan.gradient_free_scores),
+        "counts": dict(counts),
+        "evidence": len(evidence),
+    }
+    return facts, Piece(samples, dict(counts), pieces[0].gallery, evidence)
+
+
+def _plan(subject: Subject, settings: SweepSettings) -> Plan:
+    right = subject.predictions == subject.split.labels
+    count = min(_PROBED_IMAGES, max(4, _PROBED_VALUES // int(np.prod(subject.split.shape))))
+    probe = (subject.split[right] if right.any() else subject.split).stratified(count, settings.seed)
+    device = subject.classifier.device
+    images = first_images(probe, device, count)
+    labels = torch.from_numpy(probe.labels[: len(images)]).to(device)
+    generator = torch.Generator(device).manual_seed(settings.seed)
+    diagnosis = diagnose(subject.classifier, images, labels, settings.norm, settings.eps, generator)
+    attacks = settings.attacks + ("worst-case",) * (diagnosis.doubted and "worst-case" not in settings.attacks)
+
+    def has_gradient(name: str) -> bool:
+        with torch.enable_grad():
+            batch = images[:4].clone().requires_grad_()
+            return bool(diagnosis.exact.gradient(subject.scores[name](diagnosis.exact(batch)), batch).any())
+
+    targets = [
+        name for name in subject.facts["targets"] if name not in ("max-softmax", "entropy", "functional", "cusp-mse")
+    ]
+    return Plan(subject, diagnosis, settings, attacks, frozenset(name for name in targets if not has_gradient(name)))
+
+
+def _pieces(number: int, plan: Plan, place: Workplace) -> list[Piece]:
+    """Each process takes one chunk in a round, and the leader stores the round's pieces before the next."""
+    team, split = place.team, plan.subject.split
+    sizes = [len(part) for part in split.chunks(*_CHUNK_LIMITS.get(place.device.type, _CHUNK_LIMITS["cpu"]), team.size)]
+    chunks = {
+        f"{number}-{start}-{stop}": slice(start, stop) for start, stop in pairwise(np.cumsum([0, *sizes]).tolist())
+    }
+    done = team.from_leader(lambda: {key: content for key in chunks if (content := place.journal.load(key))})
+    waiting = [key for key in chunks if key not in done]
+    mine = sum(chunks[key].stop - chunks[key].start for key in waiting[team.rank :: team.size])
+    advance = place.progress(f"Attacking {plan.subject.name}", mine * plan.cost_per_image)
+    for first in range(0, len(waiting), team.size):
+        finished = {}
+        for key in waiting[first + team.rank : first + team.rank + 1]:
+            with private_randomness(derived_seed(plan.settings.seed, key), place.device):
+                finished[key] = ChunkSweep(plan, chunks[key], advance).run().to_bytes()
+        for share in team.gather(finished):
+            done |= share
+            for key, content in share.items() if team.leads else ():
+                place.journal.store(key, content)
+    return [Piece.from_bytes(done[key]) for key in chunks]

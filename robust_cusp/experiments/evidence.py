@@ -1,0 +1,33 @@
+"""Adversarial PNG files, offered only if they still fool the model after being written and read back."""
+
+import io
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from robust_cusp.attacks.judge import Judge
+from robust_cusp.attacks.ledger import Ledger
+from robust_cusp.data.preprocessing import from_picture, to_picture
+
+
+def verified_evidence(judge: Judge, ledger: Ledger, most: int) -> list[dict[str, Any]]:
+    """Up to `most` broken images, each at its smallest epsilon, with its `row`, `level`, prediction and PNG bytes."""
+    rows = ((ledger.level < len(ledger.grid)) & ~ledger.clean.wrong).nonzero()[:most, 0]
+    if not len(rows) or ledger.clean.images.shape[1] > 4:
+        return []
+    files = []
+    for image in ledger.best.images[rows].cpu().numpy():
+        to_picture(image).save(buffer := io.BytesIO(), "PNG")
+        files.append(buffer.getvalue())
+    reloaded = torch.from_numpy(np.stack([from_picture(Image.open(io.BytesIO(file))) for file in files])).to(
+        rows.device
+    )
+    verdict, finite = judge.read(reloaded, ledger.labels[rows])
+    sound = verdict.wrong & finite & ledger.ball(rows, ledger.level[rows]).contains(reloaded)
+    return [
+        {"row": int(row), "level": int(ledger.level[row]), "prediction": int(prediction), "png": file}
+        for row, prediction, file, is_sound in zip(rows, verdict.prediction, files, sound, strict=True)
+        if is_sound
+    ]

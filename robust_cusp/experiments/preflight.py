@@ -1,0 +1,153 @@
+"""Checks on a model and its data, made before any attack: a wrong set-up would give figures that mean nothing."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robust_cusp.data.pictures import preprocessed
+from robust_cusp.data.preprocessing import Preprocessing
+from robust_cusp.data.split import Dataset, Split, padded_names
+from robust_cusp.errors import InputError, first_line
+from robust_cusp.models.classifier import Classifier
+from robust_cusp.models.loading import LoadedModel
+from robust_cusp.models.output import Output
+
+_PROBED = 8
+ABOVE_CHANCE = 0.25
+"""By default a model must get this share of the way from chance to 100%."""
+_TELLING_GAIN = 0.15
+
+
+def first_images(split: Split, device: torch.device, count: int = _PROBED) -> Tensor:
+    return torch.from_numpy(next(split[:count].chunks()).images()).to(device)
+
+
+def fitted_to(model: LoadedModel, classifier: Classifier, split: Split) -> tuple[Split, Preprocessing]:
+    """The images as this model takes them. Grey and RGB are converted if need be; sizes never are unless asked."""
+    own = model.preprocessing.channels or preprocessed(split[:1], model.preprocessing)[0].shape[0]
+    failures = []
+    for channels in [own] if model.preprocessing.channels or own not in (1, 3) else [own, 4 - own]:
+        if {len(model.mean), len(model.std)} - {0, 1, channels}:
+            failures.append(
+                f"--mean and --std have {len(model.mean)} and {len(model.std)} values for {channels} channel(s)"
+            )
+            continue
+        seen, steps = preprocessed(split, replace(model.preprocessing, channels=channels))
+        try:
+            with torch.no_grad():
+                classifier(first_images(seen, classifier.device, 2))
+            return seen, steps
+        except InputError:
+            raise
+        except Exception as error:
+            failures.append(f"on images of shape {seen.shape} it raised {first_line(error)}")
+    raise InputError(
+        f"The model {model.name} cannot take these images: {failures[0]}. It must accept float32 batches of shape "
+        "(N, C, H, W). If it needs another size, give that with --resize."
+    )
+
+
+def inspect_output(classifier: Classifier, images: Tensor, name: str) -> Output:
+    """Find out what the model returns, and tell the classifier how to read it."""
+    with torch.no_grad():
+        output = classifier(images)
+        logits = output.logits
+        if logits.isnan().any() or not logits.amax(dim=1).isfinite().all():
+            raise InputError(f"The model {name} returns NaN or infinity on clean images. Check its weights and --std.")
+        single = logits.shape[1] == 2 and bool((logits[:, 0] == 0).all())
+        in_range = bool(((logits >= 0) & (logits <= 1)).all())
+        sums_to_one = bool((logits.sum(dim=1) - 1).abs().max() < 1e-3)
+        if (
+            in_range
+            and output.raw is not None
+            and (sums_to_one or (single and _stays_in_unit_range(classifier, images)))
+        ):
+            classifier.gives_probabilities = True
+            output = classifier(images)
+
+        def differs(first: Tensor, second: Tensor, tolerance: float) -> bool:
+            size = output.logits.nan_to_num(neginf=0).abs().max()
+            return bool((first - second).nan_to_num(0).abs().max() > tolerance * size)
+
+        classifier.is_random = any(differs(classifier(images).logits, output.logits, 1e-5) for _ in range(2))
+        beside_others = classifier(torch.cat([images[:1], 1 - images])).logits[:1]
+        if not classifier.is_random and differs(beside_others, output.logits[:1], 5e-3):
+            raise InputError(
+                f"What the model {name} says about an image depends on the others in its batch, as with batch norm "
+                "fixed in training mode. Call model.eval() before exporting it, and keep running statistics."
+            )
+    return output
+
+
+def _stays_in_unit_range(classifier: Classifier, images: Tensor) -> bool:
+    """One logit can lie in [0, 1] on a few images by chance; a probability does so on any input."""
+    wild = classifier(torch.cat([images * 50, images * -50, (images - 0.5) * 50, (0.5 - images) * 50])).logits
+    return not bool(((wild < 0) | (wild > 1)).any())
+
+
+def with_model_classes(split: Split, dataset: Dataset, model: LoadedModel, classes: int, named_by_user: bool) -> Split:
+    names = split.class_names
+    if dataset.labels_from_names and model.class_names and set(names) <= set(model.class_names):
+        labels = np.array([model.class_names.index(name) for name in names])[split.labels]
+        return replace(split, labels=labels, class_names=model.class_names)
+    if (dataset.labels_from_names or named_by_user) and len(names) != classes:
+        raise InputError(
+            f"The model {model.name} has {classes} outputs, but {len(names)} classes are named, so it is unclear which "
+            "is which. List all classes, in the order of the model's outputs, with --classes."
+        )
+    if split.labels.max() >= classes:
+        raise InputError(
+            f"The data has the label {split.labels.max()}, but the model {model.name} has only {classes} outputs, "
+            f"0 to {classes - 1}. Labels count from 0; check them, and that this is the right model."
+        )
+    names = padded_names(names, classes)[:classes]
+    if len(model.class_names) == classes and not named_by_user:
+        names = tuple(
+            own if given == str(label) else given
+            for label, (given, own) in enumerate(zip(names, model.class_names, strict=True))
+        )
+    return replace(split, class_names=names)
+
+
+def require_sound_accuracy(
+    name: str, classifier: Classifier, split: Split, predictions: np.ndarray, limit: float | None
+) -> None:
+    accuracy, chance = float((predictions == split.labels).mean()), 1 / len(split.class_names)
+    lowest = chance + ABOVE_CHANCE * (1 - chance) if limit is None else limit
+    constant = limit is None and len(split) >= 20 and len(set(predictions)) == 1 < len(set(split.labels))
+    hint = _better_scaling(classifier, split) if limit is None or accuracy < lowest else None
+    if accuracy < lowest or constant or hint:
+        why = hint or ("it gives every image the same class" if constant else f"the limit is {lowest:.1%}")
+        raise InputError(
+            f"The model {name} gets only {accuracy:.1%} of the clean images right (chance is {chance:.1%}, and {why}), "
+            "so attacking it would say nothing. Likely causes: missing or wrong --mean and --std, classes in another "
+            "order (--classes), missing --weights, or another image size (--resize). "
+            "If the accuracy is as expected, lower --min-clean-accuracy."
+        )
+
+
+def _better_scaling(classifier: Classifier, split: Split) -> str | None:
+    """A model that lacks its normalisation can stay well above chance. It gives itself away by liking other scales."""
+    part = next(split.stratified(200, seed=0).chunks())
+    images, labels = (
+        torch.from_numpy(part.images()).to(classifier.device),
+        torch.from_numpy(part.labels).to(classifier.device),
+    )
+
+    def right(images: Tensor) -> Tensor:
+        return torch.cat(classifier.judged(images, lambda output: output.prediction)) == labels
+
+    plain = right(images)
+    standard = (images - images.mean(dim=(0, 2, 3), keepdim=True)) / images.std(dim=(0, 2, 3), keepdim=True).clamp_min(
+        1e-3
+    )
+    for change, scaled in (("standardised", standard), ("from 0 to 255", images * 255)):
+        try:
+            gained = int(right(scaled).sum() - plain.sum()) if plain.float().mean() < 1 - _TELLING_GAIN else 0
+        except Exception:  # the model checks its input's range, so it does want 0 to 1
+            return None
+        if gained >= max(8, _TELLING_GAIN * len(part)):
+            return f"with pixels {change} it gets {100 * gained / len(part):.0f} points more"
+    return None

@@ -1,0 +1,171 @@
+"""A model made ready for a sweep: checked, with its images, its scores and their alarm thresholds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robust_cusp.attacks.judge import Judge
+from robust_cusp.data.partition import Partition, hold_out
+from robust_cusp.data.split import Dataset, Split
+from robust_cusp.errors import InputError, first_line
+from robust_cusp.experiments import preflight
+from robust_cusp.metrics import alarm_threshold
+from robust_cusp.models.classifier import Classifier
+from robust_cusp.models.loading import LoadedModel
+from robust_cusp.models.output import Output
+from robust_cusp.models.saving import weights_hash
+from robust_cusp.scores import Score
+from robust_cusp.scores.catalogue import Catalogue
+from robust_cusp.scores.direct import direct_scores
+from robust_cusp.settings import SweepSettings
+
+_FLOOR_QUANTILE = 0.05
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model and its data, before any check."""
+
+    model: LoadedModel
+    dataset: Dataset
+    seen: Partition | None = None
+    """Known only if we trained the model on this data. Its validation images then set the thresholds."""
+    own_scores: Mapping[str, Score] = field(default_factory=dict)
+    classes_named: bool = False
+    just_trained: bool = False
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    classifier: Classifier
+    split: Split
+    scores: dict[str, Score]
+    targets: list[str]
+    predictions: np.ndarray
+    thresholds: dict[str, np.ndarray]
+    floors: dict[str, np.ndarray]
+    facts: dict[str, Any]
+
+
+def scored(judge: Judge, split: Split) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Predictions and scores for clean images, a chunk at a time."""
+    device, predictions, scores = judge.classifier.device, [], []
+    for part in split.chunks():
+        verdict, finite = judge.read(
+            torch.from_numpy(part.images()).to(device), torch.from_numpy(part.labels).to(device)
+        )
+        if not finite.all():
+            position = part.positions[~finite.cpu().numpy()][0]
+            raise InputError(
+                f"The model returns NaN or infinity on clean image {position}. Check its weights and that image."
+            )
+        predictions.append(verdict.prediction.cpu().numpy())
+        scores.append({name: values.cpu().numpy() for name, values in verdict.scores.items()})
+    return np.concatenate(predictions), {name: np.concatenate([part[name] for part in scores]) for name in judge.scores}
+
+
+def prepare(candidate: Candidate, settings: SweepSettings, device: torch.device, batch_size: int | None) -> Subject:
+    model = candidate.model
+    try:
+        classifier = Classifier(model.on_pixels(), device, batch_size)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(
+            f"The model {model.name} cannot be copied to {device} ({first_line(error)}). It must support copy.deepcopy."
+        ) from error
+    whole, steps = preflight.fitted_to(model, classifier, candidate.dataset.test)
+    sample = preflight.inspect_output(classifier, preflight.first_images(whole, device), model.name)
+    whole = preflight.with_model_classes(
+        whole, candidate.dataset, model, sample.logits.shape[1], candidate.classes_named
+    )
+    # Drawn by the data's own labels, so that every model gets the same images.
+    chosen = np.isin(whole.positions, candidate.dataset.test.stratified(settings.samples, settings.seed).positions)
+    split = whole[chosen]
+
+    validation = candidate.seen.validation if candidate.seen else None
+    catalogue = Catalogue(classifier, sample, candidate.seen.train if candidate.seen else None, seed=settings.seed)
+    if validation and "cusp-cnn" in settings.scores and sample.surrogate is not None:
+        validation, catalogue.held_out = hold_out(validation, len(validation) // 2)
+    scores, targets = _scores(catalogue, candidate.own_scores, settings.scores)
+    judge = Judge(classifier, scores)
+    predictions, clean_scores = scored(judge, split)
+    if not candidate.just_trained or settings.min_clean_accuracy is not None:
+        preflight.require_sound_accuracy(model.name, classifier, split, predictions, settings.min_clean_accuracy)
+
+    thresholds, floors = _alarm_levels(
+        clean_scores, scored(judge, validation)[1] if validation else None, settings.seed
+    )
+    facts = {
+        "name": model.name,
+        "source": model.source,
+        "weights_sha256": weights_hash(model.module),
+        "code_sha256": model.code_sha256,
+        "data_sha256": split.fingerprint,
+        "image_shape": list(split.shape),
+        "preprocessing": steps.describe(),
+        "mean": list(model.mean),
+        "std": list(model.std),
+        "class_names": list(split.class_names),
+        "labels_present": np.unique(split.labels).tolist(),
+        "scores": list(scores),
+        "targets": targets if "adaptive" in settings.attacks else [],
+        "own_score": targets[0],
+        "thresholds_from": "validation" if validation else "two folds",
+        "threshold_images": len(validation) if validation else len(split) // 2,
+        "training": model.training,
+    }
+    return Subject(model.name, classifier, split, scores, targets, predictions, thresholds, floors, facts)
+
+
+def _scores(
+    catalogue: Catalogue, own: Mapping[str, Score], asked: tuple[str, ...]
+) -> tuple[dict[str, Score], list[str]]:
+    """Every score to report, and the names of those to attack."""
+    scores = direct_scores(catalogue.sample)
+    default = list(scores)[-1]
+    scores = {"max-softmax": scores["max-softmax"]} | scores
+    scores |= {name: score for name in asked if name not in scores and (score := catalogue.get(name))}
+    scores |= {name: _checked(name, score, catalogue.sample) for name, score in own.items()}
+    targets = list(scores) if "all" in asked else [name for name in asked if name in scores]
+    return scores, list(dict.fromkeys([*(targets or [default]), *own]))
+
+
+def _checked(name: str, score: Score, sample: Output) -> Score:
+    """A user's score as a float32 tensor. One that leaves torch, for NumPy say, is given an output it can convert."""
+
+    def call(output: Output) -> Tensor:
+        try:
+            values = score(output)
+        except RuntimeError:
+            values = score(replace(output.map(torch.Tensor.detach), raw=output.raw))
+        return torch.as_tensor(values, device=output.logits.device).float().reshape(len(output.logits))
+
+    try:
+        with torch.no_grad():
+            finite = bool(call(sample).isfinite().all())
+    except Exception as error:
+        raise InputError(
+            f"The score {name} failed ({first_line(error)}). It must take an Output and return one number an image."
+        ) from error
+    if not finite:
+        raise InputError(f"The score {name} returns NaN or infinity on clean images. It must return finite numbers.")
+    return call
+
+
+def _alarm_levels(
+    scores: dict[str, np.ndarray], validation: dict[str, np.ndarray] | None, seed: int
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Each image's threshold and floor, from the validation images or else from the fold that it is not in."""
+    thresholds, floors = {}, {}
+    for name, values in scores.items():
+        fold = np.random.default_rng(seed).permutation(len(values)) % 2
+        others = [validation[name]] * 2 if validation else [values[fold == 1], values[fold == 0]]
+        thresholds[name] = np.float32([alarm_threshold(clean) for clean in others])[fold]
+        floors[name] = np.float32([np.quantile(clean, _FLOOR_QUANTILE) if len(clean) else np.inf for clean in others])[
+            fold
+        ]
+    return thresholds, floors

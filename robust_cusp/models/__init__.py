@@ -1,0 +1,1 @@
+"""Our networks, users' networks, and the one wrapper through which both are evaluated."""

@@ -1,0 +1,1 @@
+"""Findings, figures and pages, drawn from a run's tables without torch."""

@@ -1,0 +1,61 @@
+"""Which classes fall first, and what they turn into."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from robust_cusp.report import style
+from robust_cusp.report.style import Plate
+from robust_cusp.report.wording import budget
+from robust_cusp.results import Sweep, is_wrong, with_interval
+
+_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class WeakClasses:
+    model: str
+    eps: float
+    table: pd.DataFrame
+
+
+def weakest_classes(sweep: Sweep, model: str) -> WeakClasses:
+    """At the epsilon that leaves closest to half of the clean accuracy, where classes differ most."""
+    clean, names = sweep.clean[model], sweep.models[model]["class_names"]
+    curve = sweep.envelope[sweep.envelope["model"] == model].iloc[::-1]
+    eps = float(curve.loc[(curve["accuracy"] - (~is_wrong(clean)).mean() / 2).abs().idxmin(), "eps"])
+    table = []
+    for label, rows in sweep.breaks[sweep.breaks["model"] == model].groupby("label"):
+        became = rows.loc[(rows["breaking_eps"] > 0) & (rows["breaking_eps"] <= eps), "prediction"].value_counts()
+        table.append(
+            {"name": names[label], "n": len(rows), "clean": float((rows["breaking_eps"] != 0).mean())}
+            | with_interval("accuracy", ~(rows["breaking_eps"] <= eps))
+            | {"becomes": ", ".join(f"{names[other]} ({count})" for other, count in became.head(3).items())}
+        )
+    return WeakClasses(
+        model, eps, pd.DataFrame(table).sort_values(["accuracy", "accuracy_high"], kind="stable").head(_SHOWN)
+    )
+
+
+def classes_plate(sweep: Sweep) -> Plate:
+    colours = style.colours(sweep.models)
+    figure, panels = style.wrapped_grid(len(colours), most=3, width=3.8, height=2.8)
+    for axes, (model, colour) in zip(panels, colours.items(), strict=True):
+        weak = weakest_classes(sweep, model)
+        table, places = weak.table, np.arange(len(weak.table))
+        axes.barh(places, table["clean"], color="#dddddd")
+        spread = [table["accuracy"] - table["accuracy_low"], table["accuracy_high"] - table["accuracy"]]
+        axes.barh(
+            places, table["accuracy"], color=colour, xerr=spread, error_kw={"linewidth": 0.8, "ecolor": style.GREY}
+        )
+        axes.set_yticks(places, [style.text(name, 20) for name in table["name"]])
+        axes.set(xlim=(0, 1), xlabel=f"Accuracy at {budget(sweep.main_norm, weak.eps)}", title=style.text(model))
+        axes.xaxis.set_major_formatter(style.PercentFormatter(1))
+        axes.invert_yaxis()
+        axes.grid(False, axis="y")
+    return Plate(
+        figure,
+        "The weakest classes",
+        "Accuracy under all attacks together, with 95% intervals. Grey is clean accuracy.",
+    )

@@ -1,0 +1,90 @@
+"""Accuracy and detection against epsilon."""
+
+from typing import Any
+
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+
+from robust_cusp.report import style
+from robust_cusp.report.style import Plate
+from robust_cusp.results import Sweep
+
+
+def _line(axes: Axes, rows: pd.DataFrame, column: str, colour: str, band: bool = False, **look: Any) -> None:
+    look = {"marker": "o" if len(rows) <= 20 else None, "markersize": 4} | look
+    if rows[column].notna().any():
+        sns.lineplot(x=rows["eps"].to_numpy(), y=rows[column].to_numpy(), color=colour, ax=axes, errorbar=None, **look)
+    if band and len(rows) > 1:
+        axes.fill_between(
+            rows["eps"], rows[f"{column}_low"], rows[f"{column}_high"], color=colour, alpha=0.18, linewidth=0
+        )
+    elif band:
+        axes.vlines(rows["eps"], rows[f"{column}_low"], rows[f"{column}_high"], color=colour, alpha=0.5)
+
+
+def accuracy_plate(sweep: Sweep) -> Plate:
+    table, colours = sweep.accuracy, style.colours(sweep.models)
+    attacks = list(table.loc[table["attack"] != "clean", "attack"].unique())
+    epsilons = list(sweep.settings["eps"])
+    from_zero = not style.is_geometric(epsilons) and epsilons[0] > 0
+    figure, panels = style.wrapped_grid(len(attacks), sharey=True)
+    for axes, attack in zip(panels, attacks, strict=True):
+        for model, colour in colours.items():
+            own = table[table["model"] == model]
+            if (own["attack"] == attack).any():
+                _line(
+                    axes,
+                    own[own["attack"].isin([attack, "clean"] if from_zero else [attack])],
+                    "accuracy",
+                    colour,
+                    band=True,
+                )
+                axes.axhline(own["accuracy"].iloc[0], color=colour, linewidth=0.8, linestyle=":")
+        axes.set_title(attack)
+        style.eps_axis(axes, [0.0] * from_zero + epsilons, table.loc[table["attack"] == attack, "norm"].iloc[0])
+        style.share_axis(axes, "Accuracy")
+    entries: dict[str, dict[str, Any]] = {model: {"color": colour, "marker": "o"} for model, colour in colours.items()}
+    style.legend(figure, entries | {"clean accuracy": {"color": style.GREY, "linestyle": ":"}})
+    caption = "Bands are 95% intervals. An image that is wrong when clean counts as wrong under every attack."
+    if table["norm"].nunique() > 1:
+        caption += " An L2 epsilon allows far less change than the same L∞ epsilon, so compare panels of one norm only."
+    return Plate(figure, "Accuracy under attack", caption)
+
+
+def detection_plate(sweep: Sweep) -> Plate | None:
+    table, colours = sweep.alarms, style.colours(sweep.models)
+    attacks = list(table["attack"].unique())[-5:]
+    if not attacks:
+        return None
+    shown = {model: (facts["targets"] or [facts["own_score"]]) for model, facts in sweep.models.items()}
+    entries = {
+        f"{model}: {score}": {"color": colours[model], "linestyle": style.DASHES[rank % len(style.DASHES)]}
+        for model, scores in shown.items()
+        for rank, score in enumerate(scores)
+    }
+    figure, panels = style.grid(3, len(attacks), height=1.9, sharey="row")
+    measures = {
+        "auroc": "Detection AUROC",
+        "tpr_at_5fpr": "Caught at 5%\nfalse alarms",
+        "undetected_error": "Wrong and unflagged",
+    }
+    for column, attack in zip(panels.T, attacks, strict=True):
+        rows = table[table["attack"] == attack]
+        for axes, (measure, label) in zip(column, measures.items(), strict=True):
+            for (model, score), own in rows.groupby(["model", "score"], sort=False):
+                if look := entries.get(f"{model}: {score}"):
+                    _line(axes, own, measure, colours[model], band=measure != "auroc", linestyle=look["linestyle"])
+            style.eps_axis(axes, sweep.settings["eps"], rows["norm"].iloc[0])
+            if measure == "auroc":
+                axes.set(ylim=(-0.03, 1.03), ylabel=label, title=attack)
+                style.chance_line(axes)
+            else:
+                style.share_axis(axes, label)
+            axes.label_outer()
+    style.legend(figure, entries)
+    caption = (
+        "How well each model's own score tells successful attacks from clean images. Below the chance line, attacked "
+        "images look less suspicious than clean ones. Only the adaptive attack tries to avoid the score."
+    )
+    return Plate(figure, "Detection under attack", caption)

@@ -1,0 +1,54 @@
+"""Clean images beside their attacked versions."""
+
+import numpy as np
+
+from robust_cusp.report import style
+from robust_cusp.report.style import Plate
+from robust_cusp.report.wording import budget
+from robust_cusp.results import Sweep
+
+
+def gallery_plate(sweep: Sweep) -> Plate:
+    """Shows the first model that has surrogates, or else the first model."""
+    numbers = range(len(sweep.models))
+    number = next((number for number in numbers if f"{number}/clean/surrogates" in sweep.gallery), 0)
+    facts = sweep.record["models"][number]
+    shown: dict[str, dict[str, np.ndarray]] = {}
+    for key, array in sweep.gallery.items():
+        owner, attack, part = key.split("/")
+        if int(owner) == number:
+            shown.setdefault(attack, {})[part] = array
+    clean, names, score = shown["clean"], facts["class_names"], facts["own_score"]
+    threshold = sweep.clean[facts["name"]][f"{score}_threshold"].mean()
+    cusp_parts = ["surrogate", "pattern"] if "surrogates" in clean else []
+    layout = {attack: ["image", *["change"] * (attack != "clean"), *cusp_parts] for attack in shown}
+
+    widths = [len(parts) for parts in layout.values()]
+    count, side = len(clean["labels"]), 1.0 if cusp_parts else 1.6
+    figure = style.Figure(figsize=(side * sum(widths) + 0.6, (side + 0.32) * count + 0.5), layout="constrained")
+    groups = figure.subfigures(1, len(layout), width_ratios=widths, squeeze=False, wspace=0.04)[0]
+    for group, (attack, parts) in zip(groups, layout.items(), strict=True):
+        entry = shown[attack]
+        norm = sweep.samples.loc[sweep.samples["attack"] == attack, "norm"].iloc[0]
+        group.suptitle(
+            "clean" if attack == "clean" else f"{attack}, {budget(norm, float(entry['eps']))}", fontweight="bold"
+        )
+        for row, panels in enumerate(group.subplots(count, len(parts), squeeze=False)):
+            change = entry["images"][row].astype(np.float32) - clean["images"][row]
+            pictures = {"image": entry["images"][row], "change": 0.5 + change / (2 * max(np.abs(change).max(), 1e-9))}
+            pictures |= {part: entry[f"{part}s"][row] for part in cusp_parts}
+            for axes, part in zip(panels, parts, strict=True):
+                style.picture(axes, pictures[part], **({"cmap": "RdBu_r"} if part == "change" else {}))
+                if row == 0:
+                    axes.set_title({"change": "perturbation", "pattern": "expected"}.get(part, part), fontsize=8)
+            right, value = entry["predictions"][row] == entry["labels"][row], entry["scores"][row]
+            label = f"{'✓' if right else '✗'} {style.text(names[entry['predictions'][row]], 14 if cusp_parts else 22)}"
+            reading = f"score {value:.2g}{', alarm' if value > threshold else ''}"
+            panels[0].set_xlabel(f"{label}\n{reading}", fontsize=7, color="#1a1a1a" if right else "#b3261e", labelpad=2)
+    caption = (
+        f"{facts['name']}: the first images of different classes that it gets right. The score is {score}, with an "
+        f"alarm above {threshold:.2g}. Perturbations are magnified."
+    )
+    if cusp_parts:
+        caption += " The expected pattern is that of the predicted class; a surrogate that matches it raises no alarm."
+    return Plate(figure, "What the attacks look like", caption)

@@ -1,0 +1,121 @@
+"""The compact tables that the terminal, the page and the Markdown summary share."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from robust_cusp.epsilon import NORM_NAMES, format_eps
+from robust_cusp.report.wording import decimal, percent, with_interval
+from robust_cusp.results import Sweep
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    text_columns: int = 1
+    """The first columns are words; the rest are numbers."""
+
+
+def shown_epsilons(sweep: Sweep, most: int) -> list[float]:
+    epsilons = sweep.settings["eps"]
+    return [epsilons[pick] for pick in np.unique(np.linspace(0, len(epsilons) - 1, most).round().astype(int))]
+
+
+def accuracy_table(sweep: Sweep, most: int = 8) -> Table:
+    epsilons, rows = shown_epsilons(sweep, most), []
+    for model, own in sweep.accuracy.groupby("model", sort=False):
+        for (attack, norm), curve in own.iloc[1:].groupby(["attack", "norm"], sort=False):
+            values = curve.set_index("eps")["accuracy"]
+            rows.append(
+                [
+                    model,
+                    f"{attack} ({NORM_NAMES[norm]})",
+                    percent(own["accuracy"].iloc[0]),
+                    *(percent(values[eps]) for eps in epsilons),
+                ]
+            )
+    return Table("Accuracy by epsilon", ["Model", "Attack", "Clean", *map(format_eps, epsilons)], rows, 2)
+
+
+def detection_table(sweep: Sweep, most: int = 8) -> Table:
+    """The naive figure beside the adaptive one. The naive attack is the first in the run's norm."""
+    alarms = sweep.alarms[
+        (sweep.alarms["norm"] == sweep.main_norm) & sweep.alarms["eps"].isin(shown_epsilons(sweep, most))
+    ]
+    naive = [name for name in alarms["attack"].unique() if name != "adaptive"]
+    attacks = naive[:1] + ["adaptive"] * bool((alarms["attack"] == "adaptive").any())
+    measures = {
+        "auroc": ("AUROC", decimal),
+        "tpr_at_5fpr": ("Caught", percent),
+        "undetected_error": ("Unflagged", percent),
+    }
+    rows = []
+    for model, facts in sweep.models.items():
+        for score in facts["targets"] or [facts["own_score"]]:
+            for eps, cell in alarms[(alarms["model"] == model) & (alarms["score"] == score)].groupby("eps"):
+                values = cell.set_index("attack")
+                numbers = [
+                    show(values.loc[attack, measure]) for measure, (_, show) in measures.items() for attack in attacks
+                ]
+                rows.append([model, score, format_eps(eps), *numbers])
+    header = [
+        "Model",
+        "Score",
+        f"ε ({NORM_NAMES[sweep.main_norm]})",
+        *(f"{label} {attack}" for label, _ in measures.values() for attack in attacks),
+    ]
+    return Table("Detection: AUROC, share caught at 5% false alarms, and share wrong and unflagged", header, rows, 2)
+
+
+def review_table(sweep: Sweep, most: int = 12) -> Table:
+    accuracy = sweep.accuracy.set_index(["model", "attack", "eps"]).sort_index()
+    adaptive, rows = sweep.alarms[sweep.alarms["attack"] == "adaptive"], []
+    for model in sweep.models:
+        rows.append([model, "clean", with_interval(accuracy.loc[model, "clean", 0.0], "accuracy"), "", ""])
+        for eps in shown_epsilons(sweep, most):
+            unflagged = (
+                adaptive[(adaptive["model"] == model) & (adaptive["eps"] == eps)]
+                .sort_values("undetected_error")
+                .iloc[-1]
+            )
+            cells = [
+                with_interval(accuracy.loc[model, "worst-case", eps], "accuracy"),
+                percent(accuracy.loc[model, "worst-case-8bit", eps]["accuracy"]),
+            ]
+            rows.append([model, format_eps(eps), *cells, with_interval(unflagged, "undetected_error")])
+    header = [
+        "Model",
+        f"ε ({NORM_NAMES[sweep.main_norm]})",
+        "Worst-case accuracy",
+        "With 8-bit images",
+        "Wrong and unflagged",
+    ]
+    return Table("Results, with 95% intervals", header, rows)
+
+
+def mistakes_table(sweep: Sweep) -> Table:
+    rows = []
+    for row in sweep.mistakes.itertuples():
+        trained_on = (
+            (sweep.models[row.model]["training"] or {}).get("confidence_errors")
+            if row.score == "dirichlet-tcp"
+            else None
+        )
+        score = f"{row.score} (trained on {trained_on:,} errors)" if trained_on is not None else row.score
+        rows.append([row.model, score, str(row.n_errors), decimal(row.auroc, 3)])
+    return Table("Finding the model's own errors on clean images", ["Model", "Score", "Errors", "AUROC"], rows, 2)
+
+
+def frame_table(title: str, frame: pd.DataFrame) -> Table:
+    def show(value: object) -> str:
+        return "–" if pd.isna(value) else f"{value:.3g}" if isinstance(value, float) else str(value)
+
+    words = next(
+        (place for place, column in enumerate(frame) if pd.api.types.is_numeric_dtype(frame[column])),
+        len(frame.columns),
+    )
+    header = [str(column).replace("_", " ") for column in frame.columns]
+    return Table(title, header, [[show(value) for value in row] for row in frame.itertuples(index=False)], words)

@@ -1,0 +1,87 @@
+"""Progress bars, tables and findings in the terminal."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import Progress as Bars
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from robust_cusp.progress import Advance, Progress
+from robust_cusp.report.tables import Table
+
+_COLOURS = {"critical": "bold red", "warning": "bold yellow", "info": "dim"}
+_SECONDS_BETWEEN_LINES = 30
+
+
+def console(stderr: bool = False) -> Console:
+    made = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not made.is_terminal:
+        made.width = max(made.width, 120)
+    return made
+
+
+def say(message: str) -> None:
+    console(stderr=True).print(message, soft_wrap=True)
+
+
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """Bars in a terminal; in a log, a line now and then."""
+    errors = console(stderr=True)
+    if not errors.is_terminal:
+        yield _log_lines
+        return
+    columns = [TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()]
+    with Bars(
+        *columns,
+        TimeRemainingColumn(),
+        TextColumn("left"),
+        console=errors,
+        refresh_per_second=2,
+        speed_estimate_period=600,
+    ) as bars:
+
+        def start(name: str, total: float) -> Advance:
+            # A hair under the total, which a sum of fractions may otherwise never reach.
+            task = bars.add_task(name, total=total * (1 - 1e-9))
+            return lambda amount: bars.advance(task, amount)
+
+        yield start
+
+
+def _log_lines(name: str, total: float) -> Advance:
+    say(name)
+    started = said = time.monotonic()
+    done = 0.0
+
+    def advance(amount: float) -> None:
+        nonlocal done, said
+        done += amount
+        if time.monotonic() - said > _SECONDS_BETWEEN_LINES and 0 < done < total * 0.999:
+            said = time.monotonic()
+            say(f"{name}: {done / total:.0%}, about {(said - started) * (total - done) / done:.0f} s left")
+
+    return advance
+
+
+def show_table(table: Table) -> None:
+    if table.rows:
+        drawn = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+        for place, title in enumerate(table.header):
+            drawn.add_column(title, justify="left" if place < table.text_columns else "right", overflow="fold")
+        for row in table.rows:
+            drawn.add_row(*map(Text, row))
+        console().print(Text(f"\n{table.title}", "bold"), drawn, sep="\n")
+
+
+def show_findings(findings: Iterable[dict[str, Any]]) -> None:
+    drawn = RichTable.grid(padding=(0, 1))
+    for finding in findings:
+        drawn.add_row(Text(finding["severity"], _COLOURS[finding["severity"]]), Text(finding["message"]))
+    console().print("", drawn, sep="\n")

@@ -1,0 +1,50 @@
+"""Where cached files live, and how a file is written so that a crash never leaves half of it."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_cache_path
+
+CACHE_VARIABLE = "ROBUST_CUSP_CACHE"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("robust-cusp"))
+
+
+@contextmanager
+def atomically(target: Path) -> Iterator[Path]:
+    """Yield a path at which to build a file or a folder; it becomes `target` only if the block succeeds."""
+    draft = target.with_name(f".draft-{uuid.uuid4().hex[:8]}-{target.name}")
+    try:
+        yield draft
+        for file in sorted(draft.rglob("*")) if draft.is_dir() else [draft]:
+            if file.is_file():
+                with file.open("r+b") as handle:
+                    os.fsync(handle.fileno())
+        draft.replace(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomically(path) as draft:
+        draft.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def digest_of(value: Any) -> str:
+    """A stable hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def derived_seed(*parts: Any) -> int:
+    """A seed for one piece of work, so that its draws do not depend on what ran before it."""
+    return int(digest_of(parts)[:15], 16)

@@ -1,0 +1,125 @@
+"""The training loop. Given one seed, every method starts from the same weights and sees the same batches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robust_cusp.data.split import Split
+from robust_cusp.errors import InputError
+from robust_cusp.hardware import has_native_bf16, private_randomness
+from robust_cusp.models.network import Architecture, Network
+from robust_cusp.models.patterns import make_patterns
+from robust_cusp.progress import Advance, unwatched
+from robust_cusp.storage import derived_seed
+from robust_cusp.team import SOLO, Team
+from robust_cusp.training.batches import ResidentData
+from robust_cusp.training.methods import dissolved_loss, method_loss
+from robust_cusp.training.recipe import Recipe
+
+Perturb = Callable[[Network, Tensor, Tensor, Recipe, float, torch.Generator], tuple[Tensor, Tensor]]
+"""(network, images, labels, recipe, progress, generator) to attacked images and the share of epsilon each uses."""
+
+DISSOLVE_POWER = 10
+MAX_GRADIENT_NORM = 5.0
+
+
+def initial_network(recipe: Recipe, train: Split) -> Network:
+    patterns = make_patterns(recipe.patterns, train.class_names, recipe.pattern_size) if recipe.surrogate else None
+    pattern_shape = None if patterns is None else (patterns.shape[1], patterns.shape[2], patterns.shape[3])
+    architecture = Architecture(
+        recipe.method, recipe.backbone, recipe.width, train.shape, train.class_names, pattern_shape
+    )
+    with private_randomness(recipe.seed, torch.device("cpu")):
+        network = Network(architecture)
+    if patterns is not None:
+        network.head.get_buffer("patterns").copy_(patterns)
+    pixels = torch.from_numpy(next(train.stratified(1000, seed=0).chunks()).images())
+    network.normalise.mean.copy_(pixels.mean(dim=(0, 2, 3))[:, None, None])
+    network.normalise.std.copy_(pixels.std(dim=(0, 2, 3)).clamp_min(0.01)[:, None, None])
+    return network
+
+
+@dataclass
+class Trainer:
+    """Trains an epoch at a time, so that its state can be stored in between."""
+
+    network: Network
+    data: ResidentData
+    recipe: Recipe
+    perturb: Perturb | None = None
+    team: Team = SOLO
+    epochs_done: int = 0
+
+    def __post_init__(self) -> None:
+        self.device = self.data.images.device
+        self.network.to(self.device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if self.network.confidence is not None:
+            self.network.confidence.requires_grad_(False)
+        self.weights = [weight for weight in self.network.parameters() if weight.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {
+                "params": [weight for weight in self.weights if weight.ndim > 1],
+                "weight_decay": self.recipe.weight_decay,
+            },
+            {"params": [weight for weight in self.weights if weight.ndim == 1], "weight_decay": 0.0},
+        ]
+        self.optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+        self.batch_size = max(self.recipe.batch_size, 8 * self.team.size)
+        self.steps_per_epoch = self.data.batch_count(self.batch_size)
+        self.forward: nn.Module = self.network
+        if self.team.size > 1:
+            self.forward = nn.parallel.DistributedDataParallel(self.network)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "network": self.network.state_dict(),
+            "optimiser": self.optimiser.state_dict(),
+            "epochs": self.epochs_done,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        self.optimiser.load_state_dict(state["optimiser"])
+        self.epochs_done = state["epochs"]
+
+    def train_epoch(self, advance: Advance = unwatched) -> None:
+        recipe, bf16 = self.recipe, has_native_bf16(self.device)
+        seed = derived_seed("epoch", recipe.seed, self.epochs_done)
+        generator = torch.Generator(self.device).manual_seed(seed + self.team.rank)
+        share = slice(self.team.rank, None, self.team.size)
+        for step, (images, labels) in enumerate(self.data.epoch(self.batch_size, recipe.shift, recipe.flip, seed)):
+            progress = (self.epochs_done + (step + 0.5) / self.steps_per_epoch) / recipe.epochs
+            for group in self.optimiser.param_groups:
+                group["lr"] = recipe.learning_rate * min(progress / 0.2, (1 - progress) / 0.8)
+            loss = self._loss(images[share], labels[share], progress, generator, bf16)
+            self.optimiser.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM, foreach=self.device.type != "mps")
+            self.optimiser.step()
+            advance(1 / self.steps_per_epoch)
+        self.network.eval()
+        self.epochs_done += 1
+        if not all(weight.isfinite().all() for weight in self.weights):
+            raise InputError(f"Training {recipe.method} diverged in epoch {self.epochs_done}. Lower --learning-rate.")
+
+    def _loss(self, images: Tensor, labels: Tensor, progress: float, generator: torch.Generator, bf16: bool) -> Tensor:
+        recipe = self.recipe
+        # Dissolving needs clean images beside the attacked ones, or nothing would be left to learn.
+        clean = len(labels) // 2 if recipe.dissolve else 0
+        if self.perturb is not None:
+            attacked, used = self.perturb(
+                self.network.eval(), images[clean:], labels[clean:], recipe, progress, generator
+            )
+            images = torch.cat([images[:clean], attacked])
+        if not self.network.training:
+            self.network.train()
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=bf16):
+            output = self.forward(images)
+        if not recipe.dissolve:
+            return method_loss(recipe, output, labels, progress)
+        on_clean = method_loss(recipe, output.map(lambda rows: rows[:clean]), labels[:clean], progress)
+        kept = (1 - used).clamp_min(0) ** DISSOLVE_POWER
+        return (on_clean + dissolved_loss(output.map(lambda rows: rows[clean:]), labels[clean:], kept)) / 2

@@ -1,0 +1,40 @@
+"""Each method's loss at a given point of training."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from robust_cusp.models.output import Output
+from robust_cusp.training.losses import PATTERN_WEIGHT, cusp_loss, dirichlet_loss, pattern_loss
+from robust_cusp.training.recipe import Recipe
+
+DIRICHLET_WARM_UP = 0.6
+DIRICHLET_REGULARISER = 0.005
+
+
+def method_loss(recipe: Recipe, output: Output, labels: Tensor, progress: float) -> Tensor:
+    """`progress` runs from 0 to 1 over training."""
+    if recipe.method == "cusp":
+        return cusp_loss(output, labels)
+    if recipe.method == "baseline":
+        return functional.cross_entropy(output.logits, labels)
+    # Started cold, the information-aware loss stops predicting some classes for good.
+    cross_entropy = functional.cross_entropy(output.ranking, labels)
+    if progress < DIRICHLET_WARM_UP:
+        return cross_entropy
+    ramp = (progress - DIRICHLET_WARM_UP) / (1 - DIRICHLET_WARM_UP)
+    return dirichlet_loss(output.logits, labels, DIRICHLET_REGULARISER * ramp) + recipe.dirichlet_anchor * cross_entropy
+
+
+def dissolved_loss(output: Output, labels: Tensor, kept: Tensor) -> Tensor:
+    """Toward uniform probabilities and a grey surrogate, but for the share `kept` of each image's true target.
+
+    After Stutz, Hein and Schiele, "Confidence-Calibrated Adversarial Training".
+    """
+    classes = output.logits.shape[1]
+    target = kept[:, None] * functional.one_hot(labels, classes) + (1 - kept[:, None]) / classes
+    loss = functional.cross_entropy(output.logits, target)
+    if output.surrogate is None or output.patterns is None:
+        return loss
+    faded = torch.lerp(torch.full_like(output.surrogate, 0.5), output.patterns[labels], kept[:, None, None, None])
+    return loss + PATTERN_WEIGHT * pattern_loss(output.surrogate, faded)

@@ -1,0 +1,27 @@
+"""Everything that decides a trained model, apart from its data."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Recipe:
+    method: str = "baseline"
+    backbone: str = "preact-resnet18"
+    width: int = 64
+    epochs: int = 30
+    seed: int = 0
+    batch_size: int = 128
+    learning_rate: float = 0.003
+    weight_decay: float = 0.05
+    shift: int = 1
+    flip: bool = False
+    patterns: str = "digits"
+    pattern_size: tuple[int, int] | None = None
+    surrogate: bool = True
+    """Without the surrogate layer there is no CUSP; the Dirichlet slides' networks have none."""
+    dirichlet_anchor: float = 0.3
+    """The weight that cross-entropy keeps beside the Dirichlet loss, whose own gradient vanishes on bad errors."""
+    adversarial_eps: float = 0.0
+    norm: str = "linf"
+    dissolve: bool = False
+    """Teach the output to lose its shape on attacked images, instead of to stay right on them."""

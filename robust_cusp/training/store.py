@@ -1,0 +1,138 @@
+"""Trained models, cached by their recipe and data. An interrupted training goes on from its last epoch."""
+
+import io
+import pickle
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from robust_cusp.data.partition import Partition
+from robust_cusp.data.split import Split
+from robust_cusp.errors import InputError, first_line
+from robust_cusp.hardware import has_native_bf16
+from robust_cusp.models.classifier import Classifier
+from robust_cusp.models.network import Network
+from robust_cusp.models.saving import SavedModel, load_model, save_model, weights_hash
+from robust_cusp.progress import Progress, silent
+from robust_cusp.storage import CACHE_VARIABLE, atomically, cache_folder, digest_of
+from robust_cusp.team import SOLO, Team
+from robust_cusp.training.batches import ResidentData
+from robust_cusp.training.confidence import augmented_examples, fit_confidence
+from robust_cusp.training.loop import Perturb, Trainer, initial_network
+from robust_cusp.training.recipe import Recipe
+
+TRAINING_VERSION = 1
+"""Raise this when a change to the code gives other weights for the same recipe, or old ones will be reused."""
+_SECONDS_BETWEEN_GPU_CHECKPOINTS = 20
+_SHOWN_CLASSES = 10
+
+
+@dataclass(frozen=True)
+class ModelStore:
+    device: torch.device
+    perturb: Perturb | None = None
+    progress: Progress = silent
+    team: Team = SOLO
+
+    def trained(self, recipe: Recipe, data: Partition, title: str | None = None) -> SavedModel:
+        network = initial_network(recipe, data.train)
+        arithmetic = [self.device.type, has_native_bf16(self.device), self.team.size]
+        # The initial weights' hash covers the patterns, which may come from files.
+        inputs = [data.train.fingerprint, data.validation.fingerprint, data.train.class_names, weights_hash(network)]
+        key = digest_of([TRAINING_VERSION, asdict(recipe), data.origin, inputs, arithmetic])[:24]
+        folder = cache_folder() / "models" / f"{recipe.method}-{key}"
+        with self._turn_at(folder):
+            if saved := self.team.from_leader(lambda: _cached(folder)):
+                return saved
+            checkpoint = folder.with_suffix(".checkpoint")
+            trained = self._train(network, recipe, data, checkpoint, title or recipe.method)
+            if self.team.leads:
+                save_model(trained, folder)
+                checkpoint.unlink(missing_ok=True)
+            # Reading it back makes a first run the same as every later one.
+            return self.team.from_leader(lambda: load_model(folder))
+
+    @contextmanager
+    def _turn_at(self, folder: Path) -> Iterator[None]:
+        """A second run that wants the same model waits here, then finds it cached."""
+        lock = FileLock(folder.with_suffix(".lock"))
+
+        def acquire() -> None:
+            try:
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                lock.acquire()
+            except OSError as error:
+                raise InputError(
+                    f"Cannot write to the model cache ({first_line(error)}). Set {CACHE_VARIABLE} to a writable folder."
+                ) from error
+            for draft in folder.parent.glob(f".draft-*-{folder.name}*"):
+                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+
+        self.team.from_leader(acquire)
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _train(self, network: Network, recipe: Recipe, data: Partition, checkpoint: Path, title: str) -> SavedModel:
+        resident = ResidentData(data.train, self.device)
+        trainer = Trainer(network, resident, recipe, self.perturb if recipe.adversarial_eps else None, self.team)
+        history: list[torch.Tensor] = []
+        if content := self.team.from_leader(lambda: checkpoint.read_bytes() if checkpoint.exists() else None):
+            with suppress(RuntimeError, EOFError, pickle.UnpicklingError):  # a damaged checkpoint only costs time
+                state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+                trainer.restore(state)
+                history = state["history"]
+        advance = self.progress(f"Training {title}", recipe.epochs - trainer.epochs_done)
+        shown = data.validation[np.unique(data.validation.labels, return_index=True)[1][:_SHOWN_CLASSES]]
+        stored_at = time.monotonic()
+        while trainer.epochs_done < recipe.epochs:
+            trainer.train_epoch(advance)
+            if recipe.method == "cusp":
+                with torch.no_grad():
+                    history.append(network(torch.from_numpy(shown.images()).to(self.device)).surrogate.sigmoid().cpu())
+            # On a GPU an epoch can take less time than storing it.
+            due = self.device.type == "cpu" or time.monotonic() - stored_at > _SECONDS_BETWEEN_GPU_CHECKPOINTS
+            if due and self.team.leads:
+                torch.save(trainer.state() | {"history": history}, buffer := io.BytesIO())
+                with atomically(checkpoint) as draft:
+                    draft.write_bytes(buffer.getbuffer())
+                stored_at = time.monotonic()
+
+        facts: dict[str, Any] = {"recipe": asdict(recipe), **data.origin, "images": len(data.train)}
+        if network.confidence is not None and self.team.leads:
+            examples = augmented_examples(network, resident, recipe)
+            fit_confidence(network.confidence, examples, recipe.seed)
+            facts["confidence_errors"] = examples.errors
+        facts |= _validated(network, data.validation, self.device)
+        return SavedModel(network, facts, torch.stack(history) if history else None)
+
+
+def _cached(folder: Path) -> SavedModel | None:
+    try:
+        return load_model(folder)
+    except InputError:  # absent or damaged: train it again
+        shutil.rmtree(folder, ignore_errors=True)
+        return None
+
+
+def _validated(network: Network, validation: Split, device: torch.device) -> dict[str, Any]:
+    classifier = Classifier(network, device)
+    batches = (torch.from_numpy(part.images()).to(device) for part in validation.chunks())
+    predictions = torch.cat(
+        [rows for batch in batches for rows in classifier.judged(batch, lambda output: output.prediction)]
+    )
+    right = predictions.cpu().numpy() == validation.labels
+    recall = {
+        validation.class_names[label]: float(right[validation.labels == label].mean())
+        for label in np.unique(validation.labels)
+    }
+    return {"validation_accuracy": float(right.mean()), "validation_recall": recall}
