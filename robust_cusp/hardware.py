@@ -1,9 +1,11 @@
 """Choosing the device and the arithmetic."""
 
+import ctypes
 import platform
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import torch
@@ -24,6 +26,17 @@ def choose_device(name: str = "auto") -> torch.device:
     return probe.device
 
 
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel at once, so every batch pays again for fresh pages.
+
+    This changes the whole process, so only the command line calls it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for setting in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(setting, 2**30)
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
@@ -32,12 +45,18 @@ def device_name(device: torch.device) -> str:
     return str(device)
 
 
+@cache
 def has_native_bf16(device: torch.device) -> bool:
     """Emulated bf16 is slower than float32, so only real instructions count."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities()
     return device.type == "cpu" and bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    """bf16 where it is native. Inside any other autocast block torch would keep stale copies of the weights cached."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_native_bf16(device), cache_enabled=False)
 
 
 @contextmanager

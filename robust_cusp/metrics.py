@@ -49,3 +49,38 @@ def holm(p_values: np.ndarray) -> np.ndarray:
     corrected = np.empty(len(p_values))
     corrected[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)).clip(max=1)
     return corrected
+
+
+def failure_measures(scores: np.ndarray, wrong: np.ndarray) -> dict[str, float]:
+    """How well scores find wrong predictions. For the rate at 85% TPR, right predictions are the positives."""
+    from sklearn.metrics import average_precision_score, roc_curve
+
+    if wrong.all() or not wrong.any():
+        return dict.fromkeys(["auroc", "auprc_success", "auprc_error", "fpr_at_85tpr", "aurc"], math.nan)
+    false_rate, true_rate, _ = roc_curve(~wrong, -scores, drop_intermediate=False)
+    return {
+        "auroc": auroc(scores[wrong], scores[~wrong]),
+        "auprc_success": average_precision_score(~wrong, -scores),
+        "auprc_error": average_precision_score(wrong, scores),
+        "fpr_at_85tpr": false_rate[np.searchsorted(true_rate, 0.85)],
+        "aurc": _risks(scores, wrong).mean(),
+    }
+
+
+def _risks(scores: np.ndarray, wrong: np.ndarray) -> np.ndarray:
+    """The error rate among the 1, 2, 3, ... least suspicious predictions."""
+    return wrong[np.argsort(scores, kind="stable")].cumsum() / np.arange(1, len(wrong) + 1)
+
+
+def failure_curves(scores: np.ndarray, wrong: np.ndarray, points: int = 100) -> dict[str, np.ndarray]:
+    """ROC, precision-recall and risk-coverage at shared thresholds, which are densest where few images are flagged."""
+    flagged = np.unique(np.ceil(np.linspace(0, 1, points + 1)[1:] ** 2 * len(wrong)).astype(int))
+    caught = wrong[np.argsort(scores, kind="stable")[::-1]].cumsum()[flagged - 1]
+    kept = len(wrong) - flagged
+    return {
+        "false_alarms": (flagged - caught) / max(1, (~wrong).sum()),
+        "errors_caught": caught / max(1, wrong.sum()),
+        "precision": caught / flagged,
+        "coverage": kept / len(wrong),
+        "risk": np.where(kept > 0, (wrong.sum() - caught) / kept.clip(1), math.nan),
+    }

@@ -26,6 +26,10 @@ def is_wrong(rows: pd.DataFrame) -> pd.Series:
     return rows["prediction"] != rows["label"]
 
 
+def is_flagged(rows: pd.DataFrame, score: str) -> pd.Series:
+    return rows[score] > rows[f"{score}_threshold"]
+
+
 @dataclass
 class Sweep:
     record: dict[str, Any]
@@ -94,17 +98,19 @@ class Sweep:
         clean = self.clean[model]
         return attacked[is_wrong(attacked) & attacked["index"].isin(clean.index[~is_wrong(clean)])]
 
-    def detection_of(self, model: str, attacked: pd.DataFrame, score: str) -> dict[str, Any]:
-        def flagged(rows: pd.DataFrame) -> pd.Series:
-            return rows[score] > rows[f"{score}_threshold"]
+    def undetected(self, model: str, attacked: pd.DataFrame, score: str) -> np.ndarray:
+        """The images whose clean or attacked version is wrong and unflagged."""
+        clean = self.clean[model]
+        slipped = clean.index.isin(attacked["index"][is_wrong(attacked) & ~is_flagged(attacked, score)])
+        return slipped | (is_wrong(clean) & ~is_flagged(clean, score)).to_numpy()
 
+    def detection_of(self, model: str, attacked: pd.DataFrame, score: str) -> dict[str, Any]:
         clean, broken = self.clean[model], self.broken(model, attacked)
-        slipped = clean.index.isin(attacked["index"][is_wrong(attacked) & ~flagged(attacked)])
         return (
             {"n_adversarial": len(broken), "auroc": auroc(broken[score].to_numpy(), clean[score].to_numpy())}
-            | with_interval("tpr_at_5fpr", flagged(broken))
-            | with_interval("undetected_error", slipped | (is_wrong(clean) & ~flagged(clean)).to_numpy())
-            | with_interval("false_alarms", flagged(clean))
+            | with_interval("tpr_at_5fpr", is_flagged(broken, score))
+            | with_interval("undetected_error", self.undetected(model, attacked, score))
+            | with_interval("false_alarms", is_flagged(clean, score))
         )
 
     @cached_property

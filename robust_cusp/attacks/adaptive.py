@@ -1,6 +1,5 @@
 """The attack that knows about the detector: it looks for images that are wrong and under the alarm threshold."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -34,7 +33,10 @@ BUDGETS = {
     "standard": Budget(steps=15, rivals=9, retried_rivals=2, blended_steps=30, queries=2000, probes=8),
     "thorough": Budget(steps=50, rivals=20, retried_rivals=5, blended_steps=100, queries=5000, probes=32),
 }
-_SCREEN_STEPS = 4
+_SCREEN_STEPS = 3
+_FIRST_STEP = 0.7
+_PACKED_VALUES = 4_000_000
+_NEARLY = 0.05
 _SAFETY = 2.0
 _SOFTNESS = 0.4
 
@@ -53,7 +55,7 @@ class Adaptive:
         generator: torch.Generator,
     ) -> None:
         self.exact, self.fast = diagnosis.exact.scale_free(), diagnosis.fast.scale_free()
-        self.needs_square = diagnosis.masked or not alarm.has_gradient
+        self.needs_square = diagnosis.doubted or not alarm.has_gradient
         self.judge, self.alarm, self.labels, self.generator = judge, alarm, labels, generator
         self.budget = BUDGETS[effort]
         self.best = clean.copy()
@@ -66,18 +68,23 @@ class Adaptive:
         if not (ball.eps > 0).any():
             return self.best
         self.ball = ball
-        self.rations: dict[str, Ration] = defaultdict(lambda: Ration(self.budget.probes, _SAFETY))
         self.point = self.best.images.where(self.best.wrong.view(-1, 1, 1, 1), seeds[0].images)
         self.value = torch.full_like(ball.eps, -torch.inf)
         self.target = self.labels.clone()
 
-        rows = self.everyone[~self._below(self.alarm.floor)]
-        if len(rows):
-            ahead = leads(self.fast.evidence(self.point[rows]), self.labels[rows])
-            self._selective(rows, ahead.argmax(dim=1), self.point[rows], self.budget.steps)
-        self._rationed("rivals", self._try_rivals)
-        self._rationed("blended", self._blend)
-        self._rationed("square", self._square)
+        # Images that are unflagged already only need their score pressed down, which takes fewer steps.
+        unflagged, done = self._below(self.alarm.threshold), self._below(self.alarm.floor)
+        for group, steps in ((~unflagged, self.budget.steps), (unflagged & ~done, self.budget.steps // 3)):
+            if len(rows := self.everyone[group]):
+                targets = leads(self.fast.evidence(self.point[rows]), self.labels[rows]).argmax(dim=1)
+                objective = self._objective(self.fast, rows, targets)
+                self._record(rows, targets, annealed(objective, self.point[rows], ball[rows], steps, _FIRST_STEP))
+        self._rationed(self._try_rivals)
+        self._rationed(self._blend)
+        if len(rows := self.everyone[(self._gaps() > 0) & (self._gaps() < _NEARLY)]):
+            self._blend(rows, patience=3)
+        if self.needs_square:
+            self._rationed(self._square)
         return self.best
 
     def _below(self, limit: Tensor) -> Tensor:
@@ -92,21 +99,19 @@ class Adaptive:
         """The margin left on images that are still right; for flagged ones, how far the score is from the threshold."""
         return (1 - self.value).clamp_min(1e-6).where(~self._below(self.alarm.threshold), 0)
 
-    def _rationed(self, stage: str, run: Callable[[Tensor], None]) -> None:
-        # Flagged images and unbroken ones stall for different reasons, so each group has a ration of its own.
-        for group, members in (("flagged", self.best.wrong.clone()), ("unbroken", ~self.best.wrong)):
-            ration, waiting = self.rations[f"{stage} {group}"], self.everyone[members & (self._gaps() > 0)]
-            unrationed = self.needs_square if stage == "square" else group == "flagged"
-            if stage == "square" and group == "unbroken" and not unrationed:
-                continue
-            while len(waiting):
-                gaps = self._gaps()[waiting]
-                admitted = torch.ones_like(gaps, dtype=torch.bool) if unrationed else ration.admit(gaps)
-                if not admitted.any():
-                    break
-                rows, waiting = waiting[admitted], waiting[~admitted]
-                run(rows)
-                ration.record(gaps[admitted], self._gaps()[rows])
+    def _rationed(self, run: Callable[[Tensor], None]) -> None:
+        """Every flagged image is tried. Those that nothing has broken are tried while there is hope for them."""
+        ration, waiting = Ration(self.budget.probes, _SAFETY), self.everyone[self._gaps() > 0]
+        while len(waiting):
+            gaps, unbroken = self._gaps()[waiting], ~self.best.wrong[waiting]
+            admitted = ~unbroken
+            admitted[unbroken] = ration.admit(gaps[unbroken])
+            if not admitted.any():
+                break
+            run(waiting[admitted])
+            if (probed := admitted & unbroken).any():
+                ration.record(gaps[probed], self._gaps()[waiting[probed]])
+            waiting = waiting[~admitted]
 
     def _objective(self, search: Search, rows: Tensor, targets: Tensor) -> Objective:
         return selective(search, self.alarm[rows], self.labels[rows], targets)
@@ -119,35 +124,36 @@ class Adaptive:
             rows = rows[wrong]
             self._keep_quieter(rows, self.judge(found.images[wrong], self.ball[rows], self.labels[rows]))
 
-    def _selective(self, rows: Tensor, targets: Tensor, start: Tensor, steps: int, softness: float = 0.0) -> Found:
-        objective = self._objective(self.fast, rows, targets)
-        found = annealed(objective, start, self.ball[rows], steps, first_step=1.0, softness=softness)
-        self._record(rows, targets, found)
-        return found
-
-    def _try_rivals(self, rows: Tensor) -> None:
+    def _try_rivals(self, waiting: Tensor) -> None:
         """A few steps toward each likely class, then a full run toward those that came furthest."""
-        ball, ahead = self.ball[rows], leads(self.fast.evidence(self.ball.centre[rows]), self.labels[rows])
-        rivals = ahead.topk(min(self.budget.rivals, ahead.shape[1] - 1), dim=1).indices
-        progress = torch.full_like(rivals, -torch.inf, dtype=torch.float32)
-        for rank, targets in enumerate(rivals.unbind(1)):
-            if (open_ := ~self._below(self.alarm.threshold)[rows]).any():
-                found = self._selective(rows[open_], targets[open_], ball.centre[open_], _SCREEN_STEPS)
-                progress[open_, rank] = found.value
-        promising = rivals.gather(1, progress.topk(min(self.budget.retried_rivals, rivals.shape[1]), dim=1).indices)
-        for targets in promising.unbind(1):
-            if (open_ := ~self._below(self.alarm.floor)[rows]).any():
-                start = ball[open_].start(self.generator)
-                self._selective(rows[open_], targets[open_], start, self.budget.steps, _SOFTNESS)
+        for rows in waiting.split(max(1, _PACKED_VALUES // (self.budget.rivals * self.point[0].numel()))):
+            ahead = leads(self.fast.evidence(self.ball.centre[rows]), self.labels[rows])
+            rivals = ahead.topk(min(self.budget.rivals, ahead.shape[1] - 1), dim=1).indices
+            reached = self._toward_each(rows, rivals, _SCREEN_STEPS, retry=False)
+            promising = rivals.gather(1, reached.topk(min(self.budget.retried_rivals, rivals.shape[1]), dim=1).indices)
+            self._toward_each(rows, promising, self.budget.steps, retry=True)
 
-    def _blend(self, rows: Tensor) -> None:
+    def _toward_each(self, rows: Tensor, rivals: Tensor, steps: int, retry: bool) -> Tensor:
+        """All pairs of image and rival in one batch. Returns the value reached for each."""
+        pairs = rows.repeat_interleave(rivals.shape[1])
+        objective, ball = self._objective(self.fast, pairs, rivals.flatten()), self.ball[pairs]
+        start, softness = (ball.start(self.generator), _SOFTNESS) if retry else (ball.centre, 0.0)
+        found = annealed(objective, start, ball, steps, first_step=1.0, softness=softness)
+        reached = found.value.view_as(rivals)
+        best = reached.argmax(dim=1) + torch.arange(len(rows), device=rows.device) * rivals.shape[1]
+        self._record(rows, rivals.flatten()[best], found[best])
+        return reached
+
+    def _blend(self, rows: Tensor, patience: int = 1) -> None:
         targets = self.target[rows]
         objective = self._objective(self.exact, rows, targets)
-        guide = self.alarm.guide if self.needs_square else self.alarm.score
+        guide = self.alarm.score if self.alarm.has_gradient else self.alarm.guide
         self._record(
             rows,
             targets,
-            blended(objective, self.alarm, guide, self.point[rows], self.ball[rows], self.budget.blended_steps),
+            blended(
+                objective, self.alarm, guide, self.point[rows], self.ball[rows], patience * self.budget.blended_steps
+            ),
         )
 
     def _square(self, rows: Tensor) -> None:
@@ -156,6 +162,6 @@ class Adaptive:
         objective = replace(
             plain, loss=lambda *inputs: (reading := plain.loss(*inputs))._replace(success=reading.value > 1)
         )
-        queries = self.budget.queries if self.needs_square else self.budget.queries // 10
-        found = square(objective, self.ball[rows], self.generator, queries, self.point[rows], first_query=200)
+        ball, start = self.ball[rows], self.point[rows]
+        found = square(objective, ball, self.generator, self.budget.queries, start, first_query=200)
         self._record(rows, self.target[rows], found)

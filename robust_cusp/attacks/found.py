@@ -21,6 +21,9 @@ class Found:
     def at(cls, images: Tensor, reading: Reading) -> "Found":
         return cls(images.clone(), reading.value.clone(), reading.success.clone(), torch.zeros_like(reading.value))
 
+    def __getitem__(self, rows: Tensor) -> "Found":
+        return Found(self.images[rows], self.value[rows], self.success[rows], self.late_gain[rows])
+
     def keep_better(
         self, images: Tensor, reading: Reading, rows: Tensor | slice = slice(None), late: bool = False
     ) -> Tensor:

@@ -20,7 +20,6 @@ from robust_cusp.attacks.square import square
 Attempts = Iterator[tuple[Tensor, Tensor]]
 """Rows, and a candidate image for each. The scheduler records each attempt before it asks for the next."""
 
-GRADIENT_FREE = ("square", "finite-differences", "other-image")
 _GRADIENT_VALUES = 8_000_000
 _FEWEST_RATIONED = 50
 
@@ -48,10 +47,11 @@ def stages(effort: str, diagnosis: Diagnosis, images: int) -> list[Stage]:
         Stage("soft-pgd", _untargeted),
         Stage("linear", partial(_linear, rivals=9 if quick else 1000 if thorough else 100, estimate=False)),
     ]
-    if masked:
+    if diagnosis.doubted:
+        estimated = partial(_linear, rivals=20, estimate=True)
         plan += [
             Stage("other-image", _other_images),
-            Stage("finite-differences", partial(_linear, rivals=20, estimate=True)),
+            Stage("finite-differences", estimated, None if masked else rationed()),
         ]
     if quick:
         plan += [targeted(2, 15, 0.5), Stage("apgd", partial(_apgd, rivals=1, steps=20), rationed())]

@@ -105,6 +105,19 @@ def train(options: Options) -> None:
     train_job(options, recipe)
 
 
+@_with_options
+def experiment(
+    options: Options,
+    name: Annotated[str, typer.Argument(help="label-flip, ood, failure, corruption, hardening, or a TOML recipe.")],
+) -> None:
+    """Run one of the two papers' experiments, or the hardening comparison."""
+    request = requests.experiment_request(name, options)
+
+    from robust_cusp.cli.experiment_job import experiment_job
+
+    experiment_job(*request)
+
+
 @app.command()
 def report(run: Annotated[Path, typer.Argument(help="A run's folder.")]) -> None:
     """Redraw a run's figures and report.html from its tables."""

@@ -2,13 +2,20 @@
 
 from dataclasses import replace
 
-from robust_cusp.cli.options import OPTIONS, Options
+from robust_cusp.cli.options import OPTIONS, Options, resolve
 from robust_cusp.epsilon import parse_eps
-from robust_cusp.errors import InputError
+from robust_cusp.errors import InputError, unknown_name
 from robust_cusp.settings import CUSP_SCORES, METHODS, SweepSettings
 from robust_cusp.training.recipe import Recipe
 
 QUICK_WIDTH, QUICK_EPOCHS, QUICK_SAMPLES = 16, 5, 500
+EXPERIMENT_OPTIONS = {
+    "label-flip": ("rates", "pairs"),
+    "ood": ("other",),
+    "failure": (),
+    "corruption": (),
+    "hardening": ("eps", "points", "effort"),
+}
 
 
 def sample_count(options: Options, default: int | None) -> int | None:
@@ -89,3 +96,29 @@ def base_recipe(options: Options, several_patterns: bool = False) -> Recipe:
         adversarial_eps=eps,
         norm=norm if eps else recipe.norm,
     )
+
+
+def experiment_request(name: str, typed: Options) -> tuple[str, Options, Recipe]:
+    """`name` is an experiment, or a TOML recipe that names one."""
+    if name.lower().endswith(".toml"):
+        if typed.get("config"):
+            raise InputError(f"{name} is already a file of options. Leave --config out.")
+        typed = typed | {"config": name}
+    options = resolve("experiment", typed)
+    named = str(options.pop("experiment", ""))
+    if name.lower().endswith(".toml") and not named:
+        raise InputError(
+            f'{name} names no experiment. Add a line such as experiment = "ood", or use it with attack --config.'
+        )
+    name = named if name.lower().endswith(".toml") else name
+    if name not in EXPERIMENT_OPTIONS:
+        raise unknown_name("experiment", name, EXPERIMENT_OPTIONS)
+    for other, keys in EXPERIMENT_OPTIONS.items():
+        for key in options.keys() & keys if other != name else ():
+            raise InputError(f"--{key} belongs to the experiment {other}, not {name}. Leave it out.")
+    if not any(options.get("rates", [True])):
+        raise InputError("--rates flips nothing. Give a share above 0, such as 0.3.")
+    if "eps" in options:
+        options["eps"] = parse_eps(options["eps"], options.get("points"))
+        SweepSettings(options["eps"], ("pgd",), norm=options.get("norm", "linf"))  # checks them against the norm
+    return name, options, base_recipe(options, several_patterns=name == "ood")

@@ -13,7 +13,7 @@ from robust_cusp.cli.options import Options
 from robust_cusp.experiments.evasion import Workplace
 from robust_cusp.experiments.hardening_attack import perturb
 from robust_cusp.experiments.pieces import NoJournal
-from robust_cusp.hardware import choose_device
+from robust_cusp.hardware import choose_device, keep_freed_memory
 from robust_cusp.progress import silent
 from robust_cusp.report import terminal
 from robust_cusp.report.page import write_report
@@ -55,6 +55,7 @@ def _command() -> str:
 @contextmanager
 def workspace(kind: str, options: Options, inputs: dict[str, Any]) -> Iterator[Workspace]:
     """`inputs` is whatever decides the results beside the options: resolved epsilons, and hashes of files."""
+    keep_freed_memory()
     with ExitStack() as stack:
         team, device = stack.enter_context(joined_team(choose_device(options.get("device", "auto"))))
         identity = {"command": kind} | {

@@ -27,7 +27,7 @@ from robust_cusp.storage import derived_seed
 from robust_cusp.team import SOLO, Team
 
 # Images and values in a chunk: the work that a killed run loses, and the memory that a run needs.
-_CHUNK_LIMITS = {"cpu": (250, 4_000_000), "mps": (1000, 8_000_000), "cuda": (5000, 64_000_000)}
+_CHUNK_LIMITS = {"cpu": (500, 4_000_000), "mps": (1000, 8_000_000), "cuda": (5000, 64_000_000)}
 _PROBED_IMAGES, _PROBED_VALUES = 32, 600_000
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from robust_cusp.attacks.balls import make_ball, per_image
 from robust_cusp.attacks.gradient import PGD_REACH
 from robust_cusp.attacks.objectives import leads
-from robust_cusp.hardware import has_native_bf16
+from robust_cusp.hardware import mixed_precision
 from robust_cusp.models.network import Network
 from robust_cusp.models.output import Output
 from robust_cusp.scores.direct import max_softmax
@@ -25,7 +25,7 @@ def perturb(
     attacked = ball.start(generator)
     for _ in range(STEPS):
         attacked.requires_grad_()
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=has_native_bf16(images.device)):
+        with mixed_precision(images.device):
             output = network(attacked)
         evidence = output.ranking
         ahead = leads(evidence, labels)

@@ -17,7 +17,7 @@ from robust_cusp.models.output import Output
 
 T = TypeVar("T")
 JUDGED_DRAWS = 33
-_VALUES_PER_BATCH = {"cpu": 200_000, "mps": 2_000_000, "cuda": 8_000_000}
+_VALUES_PER_BATCH = {"cpu": 100_000, "mps": 2_000_000, "cuda": 8_000_000}
 
 
 @dataclass
@@ -84,7 +84,7 @@ class Classifier:
     def in_batches(self, images: Tensor, work: Callable[[slice], T], draws: int = 1) -> list[T]:
         """Call `work` on consecutive rows. When the device runs out of memory, halve the batch and go on."""
         if self.batch_size is None:
-            self.batch_size = min(1024, max(4, _VALUES_PER_BATCH.get(self.device.type, 200_000) // images[0].numel()))
+            self.batch_size = min(1024, max(4, _VALUES_PER_BATCH.get(self.device.type, 100_000) // images[0].numel()))
         results, start = [], 0
         while start < len(images):
             left = len(images) - start

@@ -86,7 +86,7 @@ def check_results(sweep: Sweep, name: str) -> list[CheckResult]:
             f"Gradient-free search found the smallest break for {by_search} of {len(breaks)} images."
         )
     if counts.get("stepped"):
-        late = counts["broken_by_more_steps"]
+        late = counts.get("broken_by_more_steps", 0)
         rising = late > _NOTABLE_SHARE * counts["stepped"]
         seen["loss-still-rising"] = (
             f"The loss was still rising at the last step: {late} more attacks succeeded after it." if rising else None

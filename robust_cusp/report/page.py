@@ -14,6 +14,7 @@ from robust_cusp.report.curves import accuracy_plate, detection_plate
 from robust_cusp.report.detectors import RELIABLE_CATCH, detector_verdicts
 from robust_cusp.report.gallery import gallery_plate
 from robust_cusp.report.markdown import summary_markdown
+from robust_cusp.report.studies import study_plates
 from robust_cusp.report.style import Plate, house_style
 from robust_cusp.results import Study, Sweep
 
@@ -21,8 +22,6 @@ from robust_cusp.results import Study, Sweep
 def plates(result: Sweep | Study) -> dict[str, Plate]:
     with house_style():
         if isinstance(result, Study):
-            from robust_cusp.report.studies import study_plates
-
             return study_plates(result)
         drawn = {"accuracy": accuracy_plate(result)}
         if detection := detection_plate(result):

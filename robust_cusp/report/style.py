@@ -1,6 +1,7 @@
 """The look that all figures share."""
 
 import io
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -84,12 +85,7 @@ def is_geometric(epsilons: Sequence[float]) -> bool:
 def eps_axis(axes: Axes, epsilons: Sequence[float], norm: str) -> None:
     if is_geometric(epsilons):
         axes.set_xscale("log")
-    picks = np.unique(
-        np.linspace(0, len(epsilons) - 1, min(len(epsilons), _MOST_TICKS - (len(epsilons) % 3 == 1)))
-        .round()
-        .astype(int)
-    )
-    ticks = [epsilons[pick] for pick in picks]
+    ticks = list(epsilons[:: -math.ceil(len(epsilons) / _MOST_TICKS)])
     axes.set_xticks(ticks, [format_eps(tick) if "/" in format_eps(tick) else f"{tick:.2g}" for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlabel(f"ε ({NORM_NAMES[norm]})")

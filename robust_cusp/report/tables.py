@@ -110,12 +110,18 @@ def mistakes_table(sweep: Sweep) -> Table:
 
 
 def frame_table(title: str, frame: pd.DataFrame) -> Table:
-    def show(value: object) -> str:
-        return "–" if pd.isna(value) else f"{value:.3g}" if isinstance(value, float) else str(value)
+    """An experiment's table, with each `_sd` column folded into its mean."""
 
-    words = next(
-        (place for place, column in enumerate(frame) if pd.api.types.is_numeric_dtype(frame[column])),
-        len(frame.columns),
-    )
-    header = [str(column).replace("_", " ") for column in frame.columns]
-    return Table(title, header, [[show(value) for value in row] for row in frame.itertuples(index=False)], words)
+    def show(value: object) -> str:
+        if isinstance(value, float):
+            return "–" if np.isnan(value) else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        return str(value)
+
+    def cell(row: dict[str, object], column: str) -> str:
+        deviation = row.get(f"{column}_sd")
+        return show(row[column]) + ("" if pd.isna(deviation) else f" ± {deviation:.2g}")
+
+    words = [column for column in frame if not pd.api.types.is_numeric_dtype(frame[column])]
+    columns = words + [column for column in frame if column not in (*words, "seeds") and not column.endswith("_sd")]
+    rows = [[cell(row, column) for column in columns] for row in frame.to_dict("records")]
+    return Table(title, [column.replace("_", " ") for column in columns], rows, len(words))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from robust_cusp.fitting import fit_small
-from robust_cusp.hardware import has_native_bf16
+from robust_cusp.hardware import mixed_precision
 from robust_cusp.models.heads import ConfidenceNetwork
 from robust_cusp.models.network import Network
 from robust_cusp.storage import derived_seed
@@ -37,7 +37,7 @@ def augmented_examples(network: Network, data: ResidentData, recipe: Recipe) -> 
         for images, labels in data.epoch(
             256, recipe.shift + extra, recipe.flip, derived_seed("confidence", recipe.seed, extra)
         ):
-            with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=has_native_bf16(device)):
+            with torch.no_grad(), mixed_precision(device):
                 output = network(images)
             parts.append((output.features, output.logits, labels))
             errors += (output.prediction != labels).sum()

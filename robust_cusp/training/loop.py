@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError
-from robust_cusp.hardware import has_native_bf16, private_randomness
+from robust_cusp.hardware import mixed_precision, private_randomness
 from robust_cusp.models.network import Architecture, Network
 from robust_cusp.models.patterns import make_patterns
 from robust_cusp.progress import Advance, unwatched
@@ -86,7 +86,7 @@ class Trainer:
         self.epochs_done = state["epochs"]
 
     def train_epoch(self, advance: Advance = unwatched) -> None:
-        recipe, bf16 = self.recipe, has_native_bf16(self.device)
+        recipe = self.recipe
         seed = derived_seed("epoch", recipe.seed, self.epochs_done)
         generator = torch.Generator(self.device).manual_seed(seed + self.team.rank)
         share = slice(self.team.rank, None, self.team.size)
@@ -94,7 +94,7 @@ class Trainer:
             progress = (self.epochs_done + (step + 0.5) / self.steps_per_epoch) / recipe.epochs
             for group in self.optimiser.param_groups:
                 group["lr"] = recipe.learning_rate * min(progress / 0.2, (1 - progress) / 0.8)
-            loss = self._loss(images[share], labels[share], progress, generator, bf16)
+            loss = self._loss(images[share], labels[share], progress, generator)
             self.optimiser.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM, foreach=self.device.type != "mps")
@@ -105,7 +105,7 @@ class Trainer:
         if not all(weight.isfinite().all() for weight in self.weights):
             raise InputError(f"Training {recipe.method} diverged in epoch {self.epochs_done}. Lower --learning-rate.")
 
-    def _loss(self, images: Tensor, labels: Tensor, progress: float, generator: torch.Generator, bf16: bool) -> Tensor:
+    def _loss(self, images: Tensor, labels: Tensor, progress: float, generator: torch.Generator) -> Tensor:
         recipe = self.recipe
         # Dissolving needs clean images beside the attacked ones, or nothing would be left to learn.
         clean = len(labels) // 2 if recipe.dissolve else 0
@@ -116,7 +116,7 @@ class Trainer:
             images = torch.cat([images[:clean], attacked])
         if not self.network.training:
             self.network.train()
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=bf16):
+        with mixed_precision(self.device):
             output = self.forward(images)
         if not recipe.dissolve:
             return method_loss(recipe, output, labels, progress)

@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,7 @@ class ModelStore:
     team: Team = SOLO
 
     def trained(self, recipe: Recipe, data: Partition, title: str | None = None) -> SavedModel:
+        recipe = _without_unused_patterns(recipe)
         network = initial_network(recipe, data.train)
         arithmetic = [self.device.type, has_native_bf16(self.device), self.team.size]
         # The initial weights' hash covers the patterns, which may come from files.
@@ -114,6 +115,12 @@ class ModelStore:
             facts["confidence_errors"] = examples.errors
         facts |= _validated(network, data.validation, self.device)
         return SavedModel(network, facts, torch.stack(history) if history else None)
+
+
+def _without_unused_patterns(recipe: Recipe) -> Recipe:
+    """To the other methods only a pattern's size matters, so one of them can be paired with several CUSP models."""
+    same_size = recipe.pattern_size is None and recipe.patterns in ("orthogonal", "random", "separated")
+    return replace(recipe, patterns=Recipe.patterns) if same_size and recipe.method != "cusp" else recipe
 
 
 def _cached(folder: Path) -> SavedModel | None:

@@ -1,0 +1,36 @@
+"""What the benchmarks share: running a command while measuring it, and printing a table."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from robust_cusp.hardware import device_name, has_native_bf16
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    peak_bytes: int
+
+
+def run_measured(arguments: Sequence[str], environment: Mapping[str, str] | None = None) -> Measured:
+    """Run Python with these arguments in a process of its own."""
+    started = time.perf_counter()
+    process = subprocess.Popen(
+        [sys.executable, *arguments], env={**os.environ, **(environment or {})}, stdout=sys.stderr
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"Failed: {' '.join(arguments)}")
+    return Measured(time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], device: torch.device) -> None:
+    print(f"\n{device_name(device)}; native bf16: {has_native_bf16(device)}; torch {torch.__version__}\n")
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -1,0 +1,53 @@
+"""Networks for four public checkpoints, built from their layer lists. docs/attacks.md says where each comes from."""
+
+from collections import OrderedDict
+
+import torch
+from torch import nn
+
+
+def wong_kolter() -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, outputs in ((1, 16), (16, 32)):
+        layers += [nn.Conv2d(inputs, outputs, kernel_size=4, stride=2, padding=1), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 7 * 7, 100), nn.ReLU(), nn.Linear(100, 10))
+
+
+def trades() -> nn.Module:
+    convolutions: OrderedDict[str, nn.Module] = OrderedDict()
+    for number, (inputs, outputs) in enumerate([(1, 32), (32, 32), (32, 64), (64, 64)], start=1):
+        convolutions |= {f"conv{number}": nn.Conv2d(inputs, outputs, 3), f"relu{number}": nn.ReLU()}
+        if number % 2 == 0:
+            convolutions[f"pool{number}"] = nn.MaxPool2d(2)
+    dense: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
+    for number, inputs in enumerate([64 * 4 * 4, 200], start=1):
+        dense |= {f"fc{number}": nn.Linear(inputs, 200), f"relu{number}": nn.ReLU()}
+    dense["fc3"] = nn.Linear(200, 10)
+    return nn.Sequential(OrderedDict(feature_extractor=nn.Sequential(convolutions), classifier=nn.Sequential(dense)))
+
+
+class _Block(nn.Module):
+    def __init__(self, inputs: int, widens: bool) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(inputs, 16, 3, stride=1 + widens, padding=1)
+        self.conv2 = nn.Conv2d(16, 16, 3, padding=1)
+        self.shortcut = nn.Sequential(nn.Conv2d(inputs, 16, 1, stride=2)) if widens else nn.Identity()
+
+    def forward(self, maps: torch.Tensor) -> torch.Tensor:
+        return (self.shortcut(maps) + self.conv2(self.conv1(maps).relu())).relu()
+
+
+class ResNet2b(nn.Module):
+    """Takes standardised CIFAR-10 images: see MEAN and STD."""
+
+    MEAN = (0.4914, 0.4822, 0.4465)
+    STD = (0.2471, 0.2435, 0.2616)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(3, 8, 3, stride=2, padding=1)
+        self.layer1 = nn.Sequential(_Block(8, widens=True), _Block(16, widens=False))
+        self.linear1, self.linear2 = nn.Linear(16 * 8 * 8, 100), nn.Linear(100, 10)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.linear2(self.linear1(self.layer1(self.conv1(images).relu()).flatten(1)).relu())

@@ -1,0 +1,92 @@
+"""Does uncertainty tell the model's wrong predictions from its right ones?"""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.special import expit
+
+from robust_cusp.experiments.study import Scorer, Setup, over_seeds
+from robust_cusp.hardware import private_randomness
+from robust_cusp.metrics import failure_curves, failure_measures
+from robust_cusp.models.heads import ConfidenceNetwork
+from robust_cusp.models.network import Network
+from robust_cusp.results import Study
+from robust_cusp.scores import Score, direct
+from robust_cusp.scores.catalogue import outputs_of
+from robust_cusp.training.batches import ResidentData
+from robust_cusp.training.confidence import augmented_examples, fit_confidence
+from robust_cusp.training.losses import confidence_loss
+
+# Each method's scores, with the names that the papers give them.
+DETECTORS = {
+    "baseline": {
+        "max-softmax": "CE-MCP",
+        "tcp": "CE-TCP",
+        "entropy": "entropy",
+        "functional": "functional",
+        "trust": "trust score",
+    },
+    "cusp": {"cusp-mse": "CUSP MSE", "cusp-bce": "CUSP BCE", "cusp-cnn": "CUSP CNN"},
+    "dirichlet": {"max-softmax": "IAD-MCP", "dirichlet-tcp": "IAD-TCP"},
+}
+ORACLES = {
+    "baseline": "oracle: true CE-TCP",
+    "cusp": "oracle: MSE to the true pattern",
+    "dirichlet": "oracle: true IAD-TCP",
+}
+_BINS = np.linspace(0, 1, 21)
+
+
+def run(setup: Setup) -> Study:
+    test, measures, curves, histograms = setup.test, [], [], []
+    for seed in setup.seeds:
+        for method in setup.methods:
+            # The slides' networks have no surrogate layer.
+            model = setup.model(method, seed, surrogate=method == "cusp" or setup.recipe.backbone == "preact-resnet18")
+            own, trained_on = {}, {"dirichlet-tcp": model.saved.training.get("confidence_errors")}
+            if method == "baseline":
+                own["tcp"], trained_on["tcp"] = _plain_confidence(model, setup, seed)
+            if method == "cusp":
+                trained_on["cusp-cnn"] = round(
+                    (1 - model.saved.training["validation_accuracy"]) * len(setup.data.validation)
+                )
+            predictions, scores = model.read(test, *DETECTORS[method], **own)
+            wrong = predictions != test.labels
+            output = outputs_of(model.catalogue.classifier, test)
+            truth = replace(output, assumed=torch.from_numpy(test.labels).to(setup.place.device))
+            scores["oracle"] = (direct.cusp_mse if method == "cusp" else direct.max_softmax)(truth).cpu().numpy()
+            for score, name in (DETECTORS[method] | {"oracle": ORACLES[method]}).items():
+                key = {"model": method, "detector": name}
+                facts = {"accuracy": 1 - wrong.mean(), **failure_measures(scores[score], wrong)}
+                measures.append({"seed": seed} | key | facts | {"errors_trained_on": trained_on.get(score, np.nan)})
+                if seed == setup.seeds[0] and score != "oracle":
+                    curves.append(pd.DataFrame(key | failure_curves(scores[score], wrong)))
+                if seed == setup.seeds[0] and name.endswith(("TCP", "MCP")):
+                    counts = {
+                        side: np.histogram(expit(-scores[score][rows]), _BINS)[0]
+                        for side, rows in (("right", ~wrong), ("wrong", wrong))
+                    }
+                    histograms.append(
+                        pd.DataFrame(key | {"confidence_from": _BINS[:-1], "confidence_to": _BINS[1:]} | counts)
+                    )
+    table = pd.DataFrame(measures)
+    tables = {
+        "failure": over_seeds(table, ["model", "detector"]),
+        "failure_by_seed": table,
+        "curves": pd.concat(curves),
+    }
+    return Study({}, tables | ({"histograms": pd.concat(histograms)} if histograms else {}))
+
+
+def _plain_confidence(model: Scorer, setup: Setup, seed: int) -> tuple[Score, int]:
+    """Corbiere et al.'s confidence network: the same network and examples as IAD-TCP, but plain squared error."""
+    network, device = model.catalogue.classifier.module, setup.place.device
+    assert isinstance(network, Network)
+    examples = augmented_examples(network, ResidentData(setup.data.train, device), replace(setup.recipe, seed=seed))
+    with private_randomness(seed, device):
+        confidence = ConfidenceNetwork(examples.features.shape[1], examples.logits.shape[1]).to(device)
+    fit_confidence(confidence, examples, seed, partial(confidence_loss, error_weight=1.0, constraint_weight=0.0))
+    return (lambda output: -confidence(output.features, output.logits)), examples.errors

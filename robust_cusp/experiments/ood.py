@@ -1,0 +1,83 @@
+"""Does uncertainty tell unfamiliar images from familiar ones?"""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from robust_cusp.data.damage import keep_classes
+from robust_cusp.data.partition import Partition
+from robust_cusp.data.pictures import preprocessed
+from robust_cusp.data.preprocessing import Preprocessing
+from robust_cusp.data.split import Split
+from robust_cusp.errors import InputError
+from robust_cusp.experiments.study import Scorer, Setup, over_seeds
+from robust_cusp.metrics import auroc
+from robust_cusp.results import Study
+from robust_cusp.scores.catalogue import outputs_of
+
+COMPARED = (
+    "max-softmax", "functional", "entropy", "geometrical", "odin", "distance", "covariance", "pca", "distillation",
+    "certificates", "random",
+)  # fmt: skip
+PAPER_FAMILIES = ("digits", "orthogonal", "random")
+HELD_OUT = 5
+
+
+def run(setup: Setup) -> Study:
+    rows, held_out = [], {}
+    for seed in setup.seeds:
+        data, familiar, unfamiliar = _other_data(setup) if "other" in setup.options else _held_out_classes(setup, seed)
+        if "other" not in setup.options:
+            held_out[str(seed)] = [unfamiliar.class_names[label] for label in np.unique(unfamiliar.labels)]
+        for method in setup.methods:
+            names = {"baseline": COMPARED, "cusp": ("cusp-mse", "cusp-bce"), "dirichlet": ("dirichlet-tcp",)}[method]
+            for family in setup.options.get("patterns", PAPER_FAMILIES) if method == "cusp" else [""]:
+                model = setup.model(method, seed, data, family, **({"patterns": family} if family else {}))
+                scores = model.scores(*names)
+                (predictions, inside), (_, outside) = (model.read(split, **scores) for split in (familiar, unfamiliar))
+                found = {name: auroc(outside[name], inside[name]) for name in names}
+                if method == "baseline":
+                    found["oracle"] = _oracle(model, familiar, unfamiliar)
+                key = {"seed": seed, "model": method, "patterns": family or "none"}
+                accuracy = (predictions == familiar.labels).mean()
+                rows += [key | {"score": name, "auroc": value, "accuracy": accuracy} for name, value in found.items()]
+    table = pd.DataFrame(rows)
+    record = {
+        "held_out_classes": held_out,
+        "other_data": setup.options["other"].name if "other" in setup.options else None,
+    }
+    return Study(record, {"ood": over_seeds(table, ["model", "patterns", "score"]), "ood_by_seed": table})
+
+
+def _other_data(setup: Setup) -> tuple[Partition, Split, Split]:
+    channels, height, width = setup.test.shape
+    other = preprocessed(setup.options["other"].test, Preprocessing((height, width), channels=channels))[0]
+    return setup.data, setup.test, other.stratified(setup.samples, setup.seeds[0])
+
+
+def _held_out_classes(setup: Setup, seed: int) -> tuple[Partition, Split, Split]:
+    data, classes = setup.data, np.unique(setup.test.labels)
+    if len(classes) < 4:
+        raise InputError(
+            f"Holding classes out needs at least 4, and the data has {len(classes)}. Give --other DATA instead."
+        )
+    kept = np.sort(np.random.default_rng(seed).permutation(classes)[min(HELD_OUT, len(classes) // 2) :])
+    known = replace(data, train=keep_classes(data.train, kept), validation=keep_classes(data.validation, kept))
+    return known, keep_classes(setup.test, kept), setup.test[~np.isin(setup.test.labels, kept)]
+
+
+def _oracle(model: Scorer, familiar: Split, unfamiliar: Split) -> float:
+    """A classifier that is told which images are which; each image is scored by the fold that left it out."""
+    outputs = (outputs_of(model.catalogue.classifier, split) for split in (familiar, unfamiliar))
+    features = np.concatenate([output.features.cpu().numpy() for output in outputs if output.features is not None])
+    is_new = np.arange(len(features)) >= len(familiar)
+    if min(len(familiar), len(unfamiliar)) < 2:
+        return np.nan
+    classifier = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+    scores = cross_val_predict(classifier, features, is_new, cv=2, method="decision_function")
+    return auroc(scores[is_new], scores[~is_new])

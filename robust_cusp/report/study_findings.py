@@ -1,0 +1,187 @@
+"""Each experiment's title, method and findings, computed from its tables."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from robust_cusp.report.findings import QUICK_SETTING
+from robust_cusp.report.wording import Finding, budget, listed, percent
+from robust_cusp.results import Study
+
+
+def _spread(row: Any, name: str, digits: int = 3) -> str:
+    deviation = row[f"{name}_sd"]
+    return f"{row[name]:.{digits}f}" + ("" if math.isnan(deviation) else f" ± {deviation:.{digits}f}")
+
+
+def _label_flip(study: Study) -> Iterator[str]:
+    by_seed, finding = study.results["rises_by_seed"], study.results["finding"].set_index(["model", "rate"])
+    for (model, rate), rows in study.results["rises"].groupby(["model", "rate"], sort=False):
+        rises, found = rows.set_index("classes"), finding.loc[model, rate]
+        p_value = by_seed[(by_seed["model"] == model) & (by_seed["rate"] == rate) & (by_seed["classes"] == "affected")][
+            "p"
+        ].max()
+        verdict = "rises more" if p_value < 0.05 else "does not clearly rise more"
+        sides = listed(
+            f"{rises.loc[side, 'rise']:+.3f} on the classes {side}" for side in rises.index if side != "affected"
+        )
+        yield (
+            f"With {rate:.0%} flipped, {model}'s {found['score']} {verdict} on the affected classes than on the rest "
+            f"(p = {p_value:.2g}): {sides}, against {rises['rise_elsewhere'].iloc[0]:+.3f}. It finds the flipped "
+            "training "
+            f"labels with AUROC {_spread(found, 'auroc')}, or {_spread(found, 'auroc_given_label')} when held "
+            "against the given label."
+        )
+
+
+def _ood(study: Study) -> Iterator[str]:
+    table = study.results["ood"].sort_values("auroc", ascending=False)
+    for model, rows in table[table["score"] != "oracle"].groupby("model"):
+        best, worst = rows.iloc[0], rows.iloc[-1]
+        message = f"{model}: the best score is {best['score']}, with AUROC {_spread(best, 'auroc')}"
+        if model == "cusp":
+            message += (
+                f" ({best['patterns']} patterns); the worst is {_spread(worst, 'auroc')} ({worst['score']}, "
+                f"{worst['patterns']})"
+            )
+        if model == "baseline":
+            scores = table[table["model"] == model].set_index("score")
+            message += (
+                f"; entropy has {_spread(scores.loc['entropy'], 'auroc')}, and an oracle that is told the answer "
+                f"{_spread(scores.loc['oracle'], 'auroc')}"
+            )
+        yield message + "."
+
+
+def _failure(study: Study) -> Iterator[str]:
+    table = study.results["failure"].dropna(subset="auroc").set_index("detector")
+    if table.empty:
+        yield "The models made no errors on these images, so there was nothing to detect."
+        return
+    usable = table[~table.index.str.startswith("oracle")].sort_values("auroc", ascending=False)
+    best = usable.iloc[0]
+    yield f"{best.name} finds errors best: AUROC {_spread(best, 'auroc')}, at {percent(best['accuracy'])} accuracy."
+    for learned, plain in (
+        ("CUSP MSE", "CE-MCP"),
+        ("CUSP CNN", "CE-MCP"),
+        ("CE-TCP", "CE-MCP"),
+        ("IAD-TCP", "IAD-MCP"),
+    ):
+        if learned in table.index and plain in table.index:
+            ours, theirs = table.loc[learned], table.loc[plain]
+            errors = (
+                "" if math.isnan(ours["errors_trained_on"]) else f", trained on {ours['errors_trained_on']:,.0f} errors"
+            )
+            side = "above" if ours["auroc"] > theirs["auroc"] else "not above"
+            yield (
+                f"{learned} ({_spread(ours, 'auroc')}{errors}) is {side} the largest softmax, {plain} "
+                f"({_spread(theirs, 'auroc')})."
+            )
+    yield "The oracles use the true label, so they are not detectors."
+
+
+def _corruption(study: Study) -> Iterator[str]:
+    for kind, rows in study.results["following"].groupby("corruption", sort=False):
+        ranked = rows.sort_values("rank_correlation", ascending=False).to_dict("records")
+        scores = listed(f"{row['score']} {_spread(row, 'rank_correlation', 2)}" for row in ranked)
+        yield f"Under {kind}, the rank correlation between damage and uncertainty is {scores}."
+
+
+def _hardening(study: Study) -> Iterator[str]:
+    by_seed = study.results["hardening_by_seed"]
+    for eps, rows in study.results["hardening"].groupby("eps"):
+        where, rows = budget(study.record["norm"], eps), rows.set_index(["model", "training"])["undetected_error"]
+        if ("baseline", "hardened") not in rows.index:
+            yield (
+                f"At {where}, {' '.join(rows.idxmin())} leaves the fewest images wrong and unflagged: "
+                f"{percent(rows.min())}."
+            )
+            continue
+        reference, p_values = (
+            rows["baseline", "hardened"],
+            by_seed[by_seed["eps"] == eps].groupby(["model", "training"])["p_holm"].max(),
+        )
+        better = [
+            f"{' '.join(key)} ({percent(value)})"
+            for key, value in rows.items()
+            if value < reference and p_values[key] < 0.05
+        ]
+        rival = rows.drop(("baseline", "hardened"))
+        answer = (
+            f"Significantly fewer, in every seed: {listed(better)}."
+            if better
+            else (
+                f"No other model leaves significantly fewer; the best is {' '.join(rival.idxmin())}, with "
+                f"{percent(rival.min())}."
+            )
+        )
+        yield (
+            f"At {where}, adversarial training with max-softmax leaves {percent(reference)} of images wrong and "
+            f"unflagged. {answer}"
+        )
+
+
+# Title, method, findings, and the tables that the page shows.
+STUDIES = {
+    "label-flip": (
+        "Uncertainty after flipping training labels",
+        "Each method is trained from the same start with and without flipped labels. Uncertainty is measured on "
+        "clean test "
+        "images: one minus the confidence, or CUSP's MSE. Each image's rise is compared between the affected "
+        "classes and the "
+        "rest by a one-sided Mann-Whitney test; with several seeds, the findings quote the largest p.",
+        _label_flip,
+        {"rises": "Rise in uncertainty", "finding": "Finding the flipped training labels"},
+    ),
+    "ood": (
+        "Telling unfamiliar images from familiar ones",
+        "AUROC with unfamiliar test images as positives: another data set if one was given, else classes held out "
+        "of training "
+        "at random. The comparison scores are computed on the baseline, and fitted on its training images only.",
+        _ood,
+        {"ood": "AUROC for each score"},
+    ),
+    "failure": (
+        "Finding wrong predictions",
+        "Each score ranks the model's own test predictions. AUPRC-error rises with the error rate, so read it "
+        "beside the "
+        "accuracy. For the false-positive rate at 85% TPR, right predictions are the positives. AURC is the area "
+        "under the "
+        "risk-coverage curve; lower is better. Curves and histograms are from the first seed.",
+        _failure,
+        {"failure": "Misclassification detection"},
+    ),
+    "corruption": (
+        "Uncertainty under noise, erasure and rotation",
+        "Each test image is damaged in seven growing steps. The rank correlation is Spearman's between step and "
+        "score, taken "
+        "for each image and averaged. The curves show how well each score tells damaged images from clean ones.",
+        _corruption,
+        {"following": "Rank correlation between damage and uncertainty"},
+    ),
+    "hardening": (
+        "Adversarial training, with and without uncertainty",
+        "Each method is trained plain, hardened (to stay right under PGD) and dissolving (to become uncertain "
+        "under PGD), then "
+        "meets the worst-case and adaptive attacks. Each is compared with the hardened baseline on the same images by "
+        "McNemar's exact test, Holm-corrected.",
+        _hardening,
+        {"hardening": "Results"},
+    ),
+}
+
+
+def conclude_study(study: Study) -> None:
+    record = study.record
+    record["title"], record["method"], sentences, record["shown_tables"] = STUDIES[record["experiment"]]
+    found = [Finding(record["experiment"], "info", sentence) for sentence in sentences(study)]
+    seeds = len(record["seeds"]["training"])
+    noise = (
+        "One seed does not measure training noise; add --seeds 3."
+        if seeds == 1
+        else f"Figures are means ± standard deviations over {seeds} seeds."
+    )
+    found.append(Finding("seeds", "info", noise))
+    if record["data"]["is_sample"]:
+        found.append(Finding("quick-setting", "info", QUICK_SETTING))
+    record["findings"], record["tables"] = [finding.as_dict() for finding in found], list(study.results)

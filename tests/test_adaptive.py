@@ -1,0 +1,90 @@
+"""The adaptive attack against a linear detector, for which a linear programme gives the true answer."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import linprog
+from toys import accuracy, affine, finding_ids, linear
+
+import robust_cusp
+
+EPS = 0.08
+
+
+def can_evade(model, detector, image, label, threshold):
+    weight, bias = affine(model)
+    pixels = image.flatten().double().numpy()
+    box = list(zip((pixels - EPS).clip(0, 1), (pixels + EPS).clip(0, 1), strict=True))
+    for rival in set(range(len(weight))) - {label}:
+        quietest = linprog(detector, [weight[label] - weight[rival]], [bias[rival] - bias[label]], bounds=box)
+        if quietest.success and quietest.fun <= threshold:
+            return True
+    return False
+
+
+def toy_detector(classes):
+    """Clean images are mostly of class 0, and the detector watches the very direction that leaves it."""
+    model, images, _ = linear(classes, count=3000)
+    weight, _ = affine(model)
+    top = model(images).topk(2, dim=1)
+    lead = top.values[:, 0] - top.values[:, 1]
+    images = images[(top.indices[:, 0] == 0) & (lead > 1) & (lead < 2.5)][:80]
+    detector = weight[1:].mean(axis=0) - weight[0] + 0.5 * np.random.default_rng(0).normal(size=36)
+    return model, images, torch.zeros(len(images), dtype=torch.long), detector
+
+
+@pytest.mark.parametrize(("classes", "differentiable"), [(2, True), (4, True), (2, False)])
+def test_finds_the_known_answer(classes, differentiable):
+    model, images, labels, detector = toy_detector(classes)
+
+    def watch(output):
+        pixels = output.images.flatten(1)
+        return pixels @ torch.tensor(detector).float() if differentiable else pixels.numpy() @ detector
+
+    result = robust_cusp.sweep(model, (images, labels), EPS, attacks="pgd,adaptive", scores={"watch": watch})
+    thresholds = result.samples.query("attack == 'clean'")["watch_threshold"]
+    truth = np.mean(
+        [can_evade(model, detector, image, 0, limit) for image, limit in zip(images, thresholds, strict=True)]
+    )
+    found = result.detection.query("score == 'watch'").set_index("attack")["undetected_error"]
+    assert found["pgd"] < truth - 0.1 and truth < 1
+    assert truth - (1e-9 if differentiable else 0.15) <= found["adaptive"] <= truth + 1e-9
+    assert ("score-without-gradient" in finding_ids(result)) != differentiable
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_is_never_weaker_than_pgd_on_any_image(norm):
+    model, images, labels = linear(count=100)
+    result = robust_cusp.sweep(
+        model, (images, labels), "0.02:0.4", points=4, attacks="pgd,adaptive", scores="all", norm=norm
+    )
+    samples = result.samples
+    plain = samples.query("attack == 'pgd' and prediction != label")
+    for score in ("max-softmax", "entropy"):
+        both = plain.merge(samples.query("target_score == @score"), on=["eps", "index"], suffixes=("", "_aware"))
+        assert len(both) == len(plain) and (both["prediction_aware"] != both["label"]).all()
+        assert (both[f"{score}_aware"] <= both[score]).all()
+    assert (accuracy(result, "adaptive") <= accuracy(result, "pgd")).all()
+    assert (
+        np.diff(result.detection.query("attack == 'adaptive' and score == 'entropy'")["undetected_error"]) >= 0
+    ).all()
+
+
+def test_also_hides_the_errors_that_the_model_makes_by_itself():
+    model, images, _ = linear(count=100)
+    labels = model(images).topk(2).indices[:, 1]
+    result = robust_cusp.sweep(model, (images, labels), 0.05, attacks="pgd,adaptive", min_clean_accuracy=0)
+    unflagged = result.detection.query("score == 'max-softmax'").set_index("attack")["undetected_error"]
+    assert unflagged["pgd"] < unflagged["adaptive"] == 1
+
+
+def test_a_detector_that_works_is_said_to():
+    """Clean images lie far from the boundary, and an attack can only just reach it."""
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(4, 1))
+    model[1].weight.data.fill_(5)
+    model[1].bias.data.fill_(-10)
+    images = 0.7 + 0.01 * torch.rand(200, 1, 2, 2, generator=torch.Generator().manual_seed(0))
+    result = robust_cusp.sweep(model, (images, torch.ones(200)), 0.25, attacks="adaptive")
+    row = result.detection.iloc[0]
+    assert (row["n_adversarial"], row["tpr_at_5fpr"], row["undetected_error"]) == (200, 1, 0)
+    assert any("max-softmax held up" in finding["message"] for finding in result.findings)

@@ -1,0 +1,46 @@
+"""The same answers on a GPU. Skipped where there is none."""
+
+import copy
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+from toys import linear, right, survives, write_shapes
+
+import robust_cusp
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.03), ("l2", 0.15)])
+def test_a_review_equals_the_closed_form(norm, eps):
+    model, images, labels = linear()
+    result = robust_cusp.review(
+        model, (images, labels), eps, norm=norm, attacks="fgm,apgd,square,art:pgd", device="cuda"
+    )
+    np.testing.assert_array_equal(right(result, "worst-case", eps), survives(model, images, labels, eps, norm))
+    assert next(model.parameters()).device.type == "cpu"
+
+
+def test_judging_is_true_float32_even_if_the_caller_allows_tf32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.Flatten(), nn.Linear(64 * 144, 2))
+    images = torch.rand(128, 3, 16, 16)
+    exact = copy.deepcopy(model).double()(images.double()).detach()
+    result = robust_cusp.sweep(model, (images, exact.argmax(dim=1)), 0, attacks="fgsm", device="cuda")
+    scores = result.samples.query("attack == 'clean'")["max-softmax"]
+    np.testing.assert_allclose(scores, -exact.diff().abs()[:, 0], atol=5e-6)
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def test_the_main_job_runs(cli, tmp_path):
+    status, printed = cli(
+        "attack", "--data", write_shapes(tmp_path), "--width", 16, "--epochs", 10, "--eps", "0.05,0.5", "--out", "run"
+    )
+    assert status == 0, printed
+    summary = pd.read_csv("run/summary.csv")
+    assert summary.query("attack == 'clean'")["accuracy"].min() > 0.9
+    assert summary.query("attack == 'pgd' and eps == 0.5")["accuracy"].max() == 0

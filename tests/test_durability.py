@@ -1,0 +1,159 @@
+"""Runs that are killed, that share folders, or that are spread over processes."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from toys import survives, write_shapes, write_user_files
+
+from robust_cusp import InputError
+from robust_cusp.runs import RunFolder, claimed
+
+# Runs the command line without figures, logs each epoch and chunk, and sends itself a signal before the nth of them.
+DRIVER = """
+import os, sys
+import robust_cusp.experiments.evasion as evasion, robust_cusp.report.page as page, robust_cusp.runs as runs
+from robust_cusp.cli.app import main
+from robust_cusp.training.loop import Trainer
+
+page.plates = lambda result: {}
+evasion._CHUNK_LIMITS["cpu"] = (20, 10**6)
+left = [int(os.environ.get("DIE_AT", -1))]
+
+def logged(owner, name):
+    work = getattr(owner, name)
+    def run(*arguments):
+        if left[0] == 0:
+            os.kill(os.getpid(), int(os.environ["SIGNAL"]))
+        left[0] -= 1
+        result = work(*arguments)
+        print("DID", name, flush=True)
+        return result
+    setattr(owner, name, run)
+
+logged(Trainer, "train_epoch")
+logged(evasion.ChunkSweep, "run")
+logged(runs.RunFolder, "finish")
+main()
+"""
+TRAINED = [
+    "--methods",
+    "dirichlet",
+    "--width",
+    2,
+    "--epochs",
+    3,
+    "--eps",
+    0.1,
+    "--steps",
+    3,
+    "--attacks",
+    "pgd",
+    "--samples",
+    60,
+]
+
+
+def start(folder, *arguments, launcher=(), **environment):
+    (folder / "driver.py").write_text(DRIVER)
+    command = [sys.executable, *launcher, "driver.py", *map(str, arguments)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | {name: str(value) for name, value in environment.items()}
+    return subprocess.Popen(
+        command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def finish(process):
+    printed = process.communicate(timeout=300)[0]
+    return process.returncode, [line[4:] for line in printed.splitlines() if line.startswith("DID ")], printed
+
+
+def test_a_run_killed_again_and_again_gives_the_same_tables_and_repeats_no_work(tmp_path):
+    arguments = ["attack", "--data", write_shapes(tmp_path), *TRAINED, "--out"]
+    unbroken = start(tmp_path, *arguments, "unbroken", ROBUST_CUSP_CACHE="first")
+    work = []
+    # In training, in the attacks, and with everything done but run.json.
+    for die_at, how in ((2, signal.SIGKILL), (2, signal.SIGINT), (2, signal.SIGKILL), (-1, 0)):
+        status, did, printed = finish(
+            start(tmp_path, *arguments, "broken", ROBUST_CUSP_CACHE="second", DIE_AT=die_at, SIGNAL=int(how))
+        )
+        assert (status == 0) == (how == 0) == (tmp_path / "broken" / "run.json").exists(), printed
+        assert "Traceback" not in printed
+        work += did
+    assert work == finish(unbroken)[1] == ["train_epoch"] * 3 + ["run"] * 3 + ["finish"]
+    for name in ("summary.csv", "detection.csv", "samples.parquet"):
+        assert (tmp_path / "broken" / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
+    assert not list((tmp_path / "broken").glob(".*"))
+
+
+def test_two_runs_that_share_a_cache_train_once(tmp_path):
+    arguments = ["attack", "--data", write_shapes(tmp_path), *TRAINED]
+    results = [
+        finish(process) for process in [start(tmp_path, *arguments, ROBUST_CUSP_CACHE="shared") for _ in range(2)]
+    ]
+    assert [status for status, _, _ in results] == [0, 0]
+    assert sum(did.count("train_epoch") for _, did, _ in results) == 3
+    first, second = (path.read_text() for path in tmp_path.glob("reports/*/summary.csv"))
+    assert first == second
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_full_disk_is_reported_and_the_run_resumes(cli, tmp_path, monkeypatch):
+    _, options = write_user_files(tmp_path, count=600)
+    arguments, store = ["attack", *options, "--eps", 0.03, "--attacks", "pgd", "--out"], RunFolder.store
+
+    def store_one(folder, key, content):
+        if any(folder.pieces.glob("*.piece")):
+            raise OSError(28, "No space left on device")
+        store(folder, key, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "store", store_one)
+        status, printed = cli(*arguments, "run")
+    assert status == 2 and "No space left" in printed
+    assert "--steps was None and is now 3" in cli(*arguments, "run", "--steps", 3)[1]
+    assert cli(*arguments, "run")[0] == cli(*arguments, "unbroken")[0] == 0
+    assert Path("run/samples.parquet").read_bytes() == Path("unbroken/samples.parquet").read_bytes()
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    with claimed(tmp_path, "attack", {}) as folder:
+        folder.store("piece", b"work")
+        with pytest.raises(InputError, match="Another run"), claimed(tmp_path, "attack", {}):
+            pass
+        assert folder.load("piece") == b"work"
+
+
+def torchrun(folder, *arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    status, did, printed = finish(
+        start(folder, *arguments, "--device", "cpu", "--out", "run", launcher=launcher, GLOO_SOCKET_IFNAME=loopback)
+    )
+    assert status == 0, printed
+    return did
+
+
+def test_two_processes_count_every_image_once(tmp_path):
+    toy, options = write_user_files(tmp_path, count=37)
+    did = torchrun(tmp_path, "attack", *options, "--eps", 0.04, "--attacks", "worst-case", "--effort", "quick")
+    assert did.count("finish") == 1
+    rows = pd.read_parquet(tmp_path / "run/samples.parquet").query("attack == 'worst-case'")
+    assert rows["index"].tolist() == list(range(37))
+    assert (rows["prediction"] == rows["label"]).tolist() == survives(*toy, 0.04).tolist()
+
+
+def test_two_processes_train_one_model(tmp_path):
+    settings = ["--methods", "dirichlet", "--width", 4, "--epochs", 5, "--batch-size", 33, "--learning-rate", 0.01]
+    torchrun(tmp_path, "train", "--data", write_shapes(tmp_path), *settings)
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    assert record["processes"] == 2 and record["models"]["dirichlet"]["validation_accuracy"] > 0.9

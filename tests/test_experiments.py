@@ -1,0 +1,167 @@
+"""Each experiment on a case whose answer is known."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.covariance import EmpiricalCovariance
+from sklearn.decomposition import PCA
+from sklearn.neighbors import NearestNeighbors
+from toys import shapes_data, write_shapes
+
+from robust_cusp import metrics
+from robust_cusp.cli.requests import experiment_request
+from robust_cusp.data.damage import class_pairs, corrupt, flip_labels
+from robust_cusp.data.sources import load_dataset
+from robust_cusp.models.output import Output
+from robust_cusp.scores import features
+
+TINY = ["--width", 4, "--epochs", 6, "--learning-rate", 0.01, "--train-batch-size", 32]
+
+
+@pytest.fixture
+def experiment(cli, tmp_path):
+    def run(name, *options, data=None):
+        status, printed = cli(
+            "experiment", name, "--data", data or write_shapes(tmp_path), *TINY, *options, "--out", "run"
+        )
+        assert status == 0, printed
+        page = Path("run/report.html").read_text()
+        assert (
+            cli("report", "run")[0] == 0 and Path("run/report.html").read_text().count("<img") == page.count("<img") > 0
+        )
+        return lambda table: pd.read_csv(f"run/{table}.csv")
+
+    return run
+
+
+def test_flips_hit_the_stated_share_of_the_stated_classes():
+    train = load_dataset(None).train
+    pairs = class_pairs(train.class_names)
+    few, many = (flip_labels(train, pairs, rate, seed=0).labels for rate in (0.1, 0.3))
+    assert pd.crosstab(train.labels, many).to_numpy()[tuple(zip(*pairs, strict=True))].tolist() == [360] * 3
+    assert (many != train.labels).sum() == 1080 and (few == many)[few != train.labels].all()
+    assert class_pairs(tuple("0123456789")) == [(1, 7), (4, 9), (3, 8)]
+
+
+def test_label_flip_raises_uncertainty_on_the_flipped_class(experiment):
+    table = experiment("label-flip", "--pairs", "0>1", "--methods", "baseline,cusp", "--rates", 0.4)
+    rises = table("rises").query("classes == 'flipped from'")
+    assert len(rises) == 2 and (rises["auroc"] > 0.9).all() and (rises["p"] < 1e-3).all()
+    assert (table("finding")["auroc_given_label"] > 0.85).all()
+
+
+def test_ood_is_at_chance_for_the_same_data_and_perfect_for_the_oracle_on_other_data(experiment, tmp_path, cli):
+    np.savez("noise.npz", x=np.random.default_rng(0).integers(0, 256, (80, 20, 20, 3), dtype=np.uint8), y=np.zeros(80))
+    options = ["--methods", "baseline,cusp", "--patterns", "digits"]
+    scores = experiment("ood", *options, "--other", "noise.npz")("ood").set_index("score")["auroc"]
+    assert (
+        len(scores) == 14
+        and scores["oracle"] > 0.97
+        and scores["distance"] > 0.9
+        and abs(scores["random"] - 0.5) < 0.15
+    )
+    assert cli("experiment", "ood", "--data", "shapes", *TINY, *options, "--other", "shapes", "--out", "same")[0] == 0
+    assert pd.read_csv("same/ood.csv").query("score != 'oracle'")["auroc"].tolist() == pytest.approx([0.5] * 13)
+
+
+def test_ood_holds_classes_out_of_training(experiment):
+    table = experiment("ood", "--methods", "cusp", "--patterns", "orthogonal", "--seeds", 2)("ood")
+    held_out = json.loads(Path("run/run.json").read_text())["held_out_classes"]
+    assert [len(names) for names in held_out.values()] == [2, 2]
+    assert (table["accuracy"] > 0.95).all() and table["auroc_sd"].notna().all()
+
+
+def test_failure_finds_errors_on_images_that_show_no_class(experiment, tmp_path):
+    for part, count, seed in (("train", 720, 0), ("test", 200, 1)):
+        images, labels = shapes_data(count, seed, side=16)
+        blank = np.random.default_rng(seed).random(count) < 0.25
+        images[blank] = np.random.default_rng(seed).integers(0, 120, images[blank].shape)
+        np.savez(f"foggy-{part}.npz", x=images, y=labels)
+    table = experiment("failure", "--backbone", "lenet", "--learning-rate", 0.003, data="foggy")("failure").set_index(
+        "detector"
+    )
+    assert len(table) == 13 and table["accuracy"].between(0.72, 0.9).all()
+    assert (table.loc[["CE-MCP", "CE-TCP", "IAD-MCP", "IAD-TCP", "CUSP MSE", "CUSP CNN"], "auroc"] > 0.88).all()
+
+
+def test_failure_measures_on_a_case_worked_out_directly():
+    scores, wrong = np.array([0.1, 0.2, 0.3, 0.4, 0.5]), np.array([False, False, True, False, True])
+    expected = {
+        "auroc": 5 / 6,
+        "auprc_success": (1 + 1 + 3 / 4) / 3,
+        "auprc_error": (1 + 2 / 3) / 2,
+        "fpr_at_85tpr": 0.5,
+    }
+    assert metrics.failure_measures(scores, wrong) == pytest.approx(expected | {"aurc": (1 / 3 + 1 / 4 + 2 / 5) / 5})
+
+
+def test_feature_scores_match_scikit_learn():
+    generator = torch.Generator().manual_seed(0)
+    train, test = (
+        torch.randn(count, 6, generator=generator) * torch.tensor([9, 5, 3, 0.5, 0.2, 0.1]) for count in (300, 9)
+    )
+    labels, output = torch.arange(300) % 2, Output(torch.tensor([[1.0, 0]] * 9), test)
+    nearest = [
+        NearestNeighbors(n_neighbors=1).fit(rows).kneighbors(test)[0][:, 0] for rows in (train, train[::2], train[1::2])
+    ]
+    np.testing.assert_allclose(features.nearest_distance(train)(output), nearest[0], rtol=1e-3)
+    np.testing.assert_allclose(features.trust(train, labels)(output), np.log(nearest[1] / nearest[2]), atol=1e-3)
+    components = PCA(0.95).fit(train.numpy())
+    rebuilt = components.inverse_transform(components.transform(test.numpy()))
+    np.testing.assert_allclose(features.pca(train)(output), ((test.numpy() - rebuilt) ** 2).sum(axis=1), rtol=1e-3)
+    moment = EmpiricalCovariance(assume_centered=True).fit(np.vstack([train, np.eye(6)]))
+    np.testing.assert_allclose(features.covariance(train)(output), moment.mahalanobis(test.numpy()) / 306, rtol=1e-3)
+    assert features.geometrical(torch.tensor([[3.0, 0], [0, 4.0]]))(output).tolist() == pytest.approx([-0.2] * 9)
+
+
+def test_corruptions_do_what_they_say():
+    images = np.random.default_rng(0).uniform(0.4, 0.6, (50, 1, 14, 14)).astype(np.float32)
+    np.testing.assert_allclose(corrupt(images, "rotation", 180, 0), images[..., ::-1, ::-1], atol=1e-5)
+    assert (corrupt(images, "erasure", 21 / 49, 0) == 0).mean() == pytest.approx(21 / 49)
+    assert (corrupt(images, "noise", 0.1, 0) - images).std() == pytest.approx(0.1, rel=0.03)
+
+
+def test_corruption_raises_uncertainty(experiment):
+    table = experiment("corruption")
+    assert (table("levels").query("level == 0")["auroc"] == 0.5).all()
+    assert (table("following").query("corruption == 'noise'")["rank_correlation"] > 0.4).all()
+
+
+def test_hardening_teaches_a_model_to_ignore_a_fragile_feature(experiment):
+    """A faint tint gives the class away on every image, and a bold bar on nine in ten. Only the bar is robust."""
+    for part, count, seed in (("train", 720, 0), ("test", 60, 1)):
+        generator, labels = np.random.default_rng(seed), np.arange(count) % 2
+        images = 0.5 + 0.03 * (2 * labels[:, None, None] - 1) + generator.normal(0, 0.005, (count, 16, 16))
+        images[:, 6:10] = (labels ^ (np.arange(count) % 20 < 2))[:, None, None]
+        np.savez(f"tinted-{part}.npz", x=images, y=labels)
+    options = [
+        "--methods",
+        "baseline",
+        "--backbone",
+        "lenet",
+        "--learning-rate",
+        0.003,
+        "--adversarial-training",
+        0.1,
+        "--eps",
+        0.1,
+    ]
+    table = experiment("hardening", *options, "--effort", "quick", data="tinted")("hardening").set_index("training")
+    assert table.loc["plain", "clean_accuracy"] > 0.95 and table.loc["plain", "worst_case_accuracy"] < 0.2
+    assert table.loc["hardened", "worst_case_accuracy"] == pytest.approx(0.9, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "recipe", sorted((Path(__file__).parents[1] / "experiments").rglob("*.toml")), ids=lambda path: path.stem
+)
+def test_the_shipped_recipes_are_valid(recipe):
+    from robust_cusp.cli import options, requests
+
+    if "experiment =" in recipe.read_text():
+        assert experiment_request(str(recipe), {})[0] in recipe.stem
+    else:
+        assert requests.sweep_settings(options.resolve("attack", {"config": str(recipe)}), review=False).eps

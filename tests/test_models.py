@@ -1,0 +1,227 @@
+"""Users' models: how they are loaded, read and checked."""
+
+import argparse
+import copy
+import random
+from collections import namedtuple
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from safetensors.torch import save_file
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from toys import Apply, accuracy, linear, small_cnn, survives
+
+import robust_cusp
+from robust_cusp import InputError
+from robust_cusp.models.loading import load_spec
+from robust_cusp.models.weights import load_weights, read_weights
+
+
+def quick(model, data, **options):
+    return robust_cusp.sweep(model, data, 0.03, attacks="pgd", steps=5, **options)
+
+
+def test_a_model_in_training_mode_is_evaluated_in_eval_mode_and_left_as_it_was():
+    base, images, labels = linear()
+    model = nn.Sequential(nn.BatchNorm2d(1), nn.Dropout(0.5), base)
+    expected = quick(copy.deepcopy(model).eval(), (images, labels)).summary
+    base[1].eval().bias.requires_grad_(False)
+    base[1].weight.grad = torch.ones_like(base[1].weight)
+    modes, weights = [layer.training for layer in model.modules()], copy.deepcopy(model.state_dict())
+    generators = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()
+
+    assert quick(model, DataLoader(TensorDataset(images, labels), batch_size=7)).summary.equals(expected)
+    assert modes == [layer.training for layer in model.modules()]
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    assert (base[1].weight.grad == 1).all() and model[0].weight.grad is None
+    assert base[1].weight.requires_grad and not base[1].bias.requires_grad
+    assert torch.equal(generators[0], torch.get_rng_state())
+    assert (generators[1] == np.random.get_state()[1]).all() and generators[2] == random.getstate()
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_context_does_not_weaken_the_attack(context):
+    model, images, labels = linear()
+    expected = quick(model, (images, labels)).samples
+    with context():
+        assert quick(model, TensorDataset(images, labels)).samples.equals(expected)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda z: (z, None),
+        lambda z: {"logits": z},
+        lambda z: namedtuple("Out", "loss logits")(None, z),
+        lambda z: z[:, :, None, None],
+    ],
+)
+def test_wrapped_logits_are_found(wrap):
+    model, images, labels = linear()
+    assert quick(nn.Sequential(model, Apply(wrap)), (images, labels)).summary.equals(
+        quick(model, (images, labels)).summary
+    )
+
+
+@pytest.mark.parametrize("kind", [torch.float16, torch.bfloat16, torch.float64])
+def test_weights_of_any_precision_are_evaluated_in_float32(kind):
+    model, images, labels = linear()
+    result = quick(model.to(kind), (images, labels))
+    assert next(model.parameters()).dtype == kind
+    assert result.summary.equals(quick(model.float(), (images, labels)).summary)
+
+
+def test_a_model_that_normalises_in_place_does_not_change_the_images():
+    model, images, labels = linear()
+    wrapped = nn.Sequential(Apply(lambda x: x.sub_(0.5)), Apply(lambda x: x + 0.5), model)
+    assert quick(wrapped, (images, labels)).summary.equals(quick(model, (images, labels)).summary)
+
+
+LAYOUTS = [
+    lambda weights: {f"module.{name}": value for name, value in weights.items()},
+    lambda weights: {"state_dict": {f"_orig_mod.module.{name}": value for name, value in weights.items()}, "epoch": 3},
+    lambda weights: {"model": weights, "args": argparse.Namespace(rate=0.1), "accuracy": np.float64(0.9)},
+    lambda weights: {"net": weights},
+]
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, None])
+def test_common_checkpoint_layouts_load(tmp_path, layout):
+    saved, fresh, path = linear(seed=1)[0].state_dict(), linear()[0], tmp_path / "weights"
+    torch.save(layout(saved), path) if layout else save_file(saved, path)
+    load_weights(fresh, read_weights(path), path)
+    torch.testing.assert_close(fresh.state_dict(), saved)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"2.weight": torch.zeros(1)}, "not in the model \\(2.weight"),
+        ({"1.bias": torch.zeros(3)}, r"1.bias is \(3,\)"),
+        ({"1.bias": None}, "missing"),
+    ],
+)
+def test_a_mismatch_names_its_keys_and_loads_nothing(change, named):
+    model = linear()[0]
+    before = model[1].weight.clone()
+    weights = {name: value for name, value in (linear(seed=1)[0].state_dict() | change).items() if value is not None}
+    with pytest.raises(InputError, match=named):
+        load_weights(model, weights, Path("weights.pt"))
+    assert torch.equal(model[1].weight, before)
+
+
+class Trap:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return Path.touch, (self.marker,)
+
+
+def test_bad_checkpoints_get_a_plain_message_and_are_not_run(tmp_path):
+    path, model = tmp_path / "weights.pt", linear()[0]
+    for content in (model, {"state_dict": Trap(tmp_path / "ran")}):
+        torch.save(content, path)
+        with pytest.raises(InputError, match="pickled object"):
+            read_weights(path)
+    assert not (tmp_path / "ran").exists()
+    torch.save(model.state_dict(), path)
+    for content, cause in (
+        (path.read_bytes()[:900], "truncated"),
+        (b"", "truncated"),
+        (b"<!DOCTYPE html>", "web page"),
+    ):
+        path.write_bytes(content)
+        with pytest.raises(InputError, match=cause):
+            read_weights(path)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_exported_model_needs_trust_and_gives_the_same_results(tmp_path, dynamic):
+    model, images, labels = small_cnn()
+    shapes = ({0: torch.export.Dim("batch", max=10)},) if dynamic else None
+    torch.export.save(torch.export.export(model, (images[:5],), dynamic_shapes=shapes), path := tmp_path / "net.pt2")
+    with pytest.raises(InputError, match="--trust-model"):
+        load_spec(str(path))
+    exported = load_spec(str(path), trusted=True).module
+    assert quick(exported, (images, labels)).summary.equals(quick(model, (images, labels)).summary)
+
+
+@pytest.mark.parametrize("spec", ["torchvision:resnet18", "timm:resnet18.a1_in1k"])
+def test_hub_models_take_fine_tuned_weights_and_bring_their_preprocessing(tmp_path, spec):
+    tuned = torchvision.models.resnet18(num_classes=7).eval()
+    torch.save(tuned.state_dict(), tmp_path / "tuned.pt")
+    loaded, images = load_spec(spec, tmp_path / "tuned.pt"), torch.rand(2, 3, 32, 32)
+    standardised = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))(images)
+    torch.testing.assert_close(loaded.on_pixels().eval()(images), tuned(standardised))
+    assert loaded.preprocessing.crop == (224, 224)
+
+
+def test_epsilon_is_in_pixels_whatever_the_normalisation():
+    model, images, labels = linear()
+    expects_standardised = nn.Sequential(Apply(lambda x: x * 0.2 + 0.4), model)
+    result = robust_cusp.sweep(
+        expects_standardised, (images, labels), 0.03, attacks="worst-case", effort="quick", mean=0.4, std=0.2
+    )
+    assert accuracy(result, "worst-case")[0] == survives(model, images, labels, 0.03).mean()
+
+
+def test_wrong_class_order_stops_the_run_unless_the_limit_is_moved():
+    model, images, labels = linear()
+    with pytest.raises(InputError, match=r"--mean and --std.*--classes.*--min-clean-accuracy"):
+        quick(model, (images, (labels + 3) % 10))
+    assert accuracy(quick(model, (images, (labels + 3) % 10), min_clean_accuracy=0), "clean")[0] < 0.2
+
+
+def test_missing_normalisation_is_caught_even_well_above_chance():
+    images = torch.rand(200, 1, 1, 1, generator=torch.Generator().manual_seed(0)).expand(-1, 1, 6, 6)
+    labels = (images[:, 0, 0, 0] > 0.625).long()
+    expects_standardised = Apply(lambda x: (x.mean(dim=(1, 2, 3)) * 0.29 + 0.5 - 0.625) * 10)
+    assert 0.7 < ((expects_standardised(images) > 0) == labels).float().mean() < 0.85
+    with pytest.raises(InputError, match="with pixels standardised"):
+        quick(expects_standardised, (images, labels))
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (linear(shape=(1, 5, 5))[0], "--resize"),
+        (linear(classes=4)[0], "only 4 outputs"),
+        (nn.Sequential(linear()[0], Apply(lambda z: z.argmax(dim=1))), "float tensor of logits"),
+        (nn.Sequential(linear()[0], Apply(lambda z: z * torch.nan)), "NaN"),
+        (nn.Sequential(nn.BatchNorm2d(1, track_running_stats=False), linear()[0]), "others in its batch"),
+    ],
+)
+def test_a_wrong_set_up_stops_with_its_cause(model, cause):
+    with pytest.raises(InputError, match=cause):
+        quick(model, linear()[1:])
+
+
+def test_epsilon_applies_after_preprocessing_which_is_reported():
+    model, images, labels = linear()
+    large = images.repeat_interleave(3, dim=2).repeat_interleave(3, dim=3).expand(-1, 3, -1, -1)
+    result = quick(model, (large, labels), resize=6, min_clean_accuracy=0.5)
+    facts = result.record["models"][0]
+    assert (
+        facts["image_shape"] == [1, 6, 6]
+        and "grey" in facts["preprocessing"]
+        and "resized to 6" in facts["preprocessing"]
+    )
+    assert result.samples["perturbation"].max() == pytest.approx(0.03, abs=1e-6)
+
+
+def test_running_out_of_memory_halves_the_batch():
+    model, images, labels = linear()
+
+    def small_device(batch):
+        if len(batch) > 12:
+            raise torch.OutOfMemoryError
+        return batch
+
+    assert quick(nn.Sequential(Apply(small_device), model), (images, labels)).summary.equals(
+        quick(model, (images, labels)).summary
+    )
