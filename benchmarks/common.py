@@ -34,3 +34,14 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], device:
     print(f"\n{device_name(device)}; native bf16: {has_native_bf16(device)}; torch {torch.__version__}\n")
     for row in [header, ["---"] * len(header), *rows]:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """The machine's best measured rate of matrix products, in operations a second."""
+    side = 8192 if device.type == "cuda" else 2048
+    matrix, best = torch.randn(side, side, device=device, dtype=dtype), float("inf")
+    for _ in range(5):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        best = min(best, time.perf_counter() - started)
+    return 2 * side**3 / best

@@ -23,13 +23,13 @@ from robust_cusp.experiments.subjects import Candidate
 from robust_cusp.hardware import choose_device, private_randomness
 from robust_cusp.models import saving
 from robust_cusp.models.loading import LoadedModel
+from robust_cusp.models.output import Score
 from robust_cusp.progress import silent
 from robust_cusp.report.findings import conclude
 from robust_cusp.report.page import plates, write_report
 from robust_cusp.report.terminal import progress_bars
 from robust_cusp.results import Sweep
 from robust_cusp.runs import claimed
-from robust_cusp.scores import Score
 from robust_cusp.settings import SCORES, SweepSettings, check_own_score_name
 from robust_cusp.storage import digest_of
 

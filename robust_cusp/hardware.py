@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -62,7 +63,7 @@ def mixed_precision(device: torch.device) -> torch.autocast:
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
     """Switch off TF32, which CUDA convolutions use by default, and any autocast that the caller is in."""
-    backends = torch.backends
+    backends: Any = torch.backends
     switches = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
     before = [switch.fp32_precision for switch in switches]
     for switch in switches:

@@ -115,10 +115,10 @@ class Sweep:
 
     @cached_property
     def breaks(self) -> pd.DataFrame:
-        """Each image's smallest breaking epsilon over all attacks in the main norm: 0 if wrong when clean, else NaN
+        """Each image's smallest breaking epsilon over all attacks in the run's norm: 0 if wrong when clean, else NaN
         for a survivor."""
         rows = self.samples[
-            is_wrong(self.samples) & self.samples["norm"].isin([self.main_norm])
+            is_wrong(self.samples) & self.samples["norm"].isin([self.norm])
             | is_wrong(self.samples) & (self.samples["attack"] == "clean")
         ]
         rows = rows.assign(broken_by=rows["broken_by"].astype(object).fillna(rows["attack"].astype(object)))
@@ -127,15 +127,13 @@ class Sweep:
         found = first[["model", "index", "eps", "broken_by", "prediction"]].astype({"prediction": "Int64"})
         return everyone.merge(found.rename(columns={"eps": "breaking_eps"}), how="left", on=["model", "index"])
 
-    @cached_property
-    def main_norm(self) -> str:
-        """The run's norm, unless every attack has another fixed one."""
-        norms = list(self.samples.loc[self.samples["attack"] != "clean", "norm"].unique())
-        return self.settings["norm"] if self.settings["norm"] in norms else norms[0]
+    @property
+    def norm(self) -> str:
+        return self.settings["norm"]
 
     @cached_property
     def envelope(self) -> pd.DataFrame:
-        """Accuracy against all attacks in the main norm together, taken image by image."""
+        """Accuracy against all attacks in the run's norm together, taken image by image."""
         return pd.DataFrame(
             {"model": model, "eps": eps} | with_interval("accuracy", ~(rows["breaking_eps"] <= eps))
             for model, rows in self.breaks.groupby("model", sort=False, observed=True)

@@ -111,6 +111,8 @@ class SweepSettings:
             if (count := getattr(self, name)) is not None and count < least:
                 raise InputError(f"--{name} {count} is too small. Give {least} or more.")
         object.__setattr__(self, "attacks", self._resolved_attacks())
+        if all(self.norm_of(attack) != self.norm for attack in self.attacks):  # fgm alone is an L2 run
+            object.__setattr__(self, "norm", self.norm_of(self.attacks[0]))
         object.__setattr__(
             self, "attack_settings", {attack_name(name): dict(values) for name, values in self.attack_settings.items()}
         )
@@ -126,8 +128,8 @@ class SweepSettings:
             attacks += REVIEW_ATTACKS
         elif not attacks:
             attacks = [name for name in DEFAULT_ATTACKS if name != "fgsm" or self.norm == "linf" or max(self.eps) <= 1]
-        # A gate may only rest on the strongest attack of its kind.
-        attacks += ["worst-case"] * (self.fail_under is not None) + ["adaptive"] * (self.max_undetected is not None)
+        # A gate may only rest on the strongest attacks.
+        attacks += REVIEW_ATTACKS if self.max_undetected is not None else ["worst-case"] * (self.fail_under is not None)
         return tuple(dict.fromkeys(attacks))
 
     def norm_of(self, attack: str) -> str:

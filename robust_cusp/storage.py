@@ -48,3 +48,8 @@ def digest_of(value: Any) -> str:
 def derived_seed(*parts: Any) -> int:
     """A seed for one piece of work, so that its draws do not depend on what ran before it."""
     return int(digest_of(parts)[:15], 16)
+
+
+def with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    """A dataclass's fields as they were before JSON turned their tuples into lists."""
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}

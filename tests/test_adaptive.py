@@ -88,3 +88,31 @@ def test_a_detector_that_works_is_said_to():
     row = result.detection.iloc[0]
     assert (row["n_adversarial"], row["tpr_at_5fpr"], row["undetected_error"]) == (200, 1, 0)
     assert any("max-softmax held up" in finding["message"] for finding in result.findings)
+
+
+def test_a_detector_that_saturates_is_no_stronger_for_it():
+    model, images, labels, detector = toy_detector(2)
+    direction = torch.tensor(detector).float()
+    top = (images.flatten(1) @ direction).max()
+    scores = {
+        "plain": lambda output: output.images.flatten(1) @ direction,
+        "squashed": lambda output: (8 * (output.images.flatten(1) @ direction - top)).sigmoid(),
+    }
+    found = [
+        robust_cusp.sweep(model, (images, labels), EPS, attacks="adaptive", scores={name: score}).detection
+        for name, score in scores.items()
+    ]
+    assert found[1]["undetected_error"].iloc[-1] == pytest.approx(found[0]["undetected_error"].iloc[-1], abs=0.02)
+
+
+def test_a_yes_or_no_detector_is_never_said_to_hold():
+    model, images, labels = linear(count=200)
+
+    def off_the_grid(output):
+        levels = output.images.flatten(1) * 255
+        return ((levels - levels.round()).abs().amax(dim=1) > 0.01).float()
+
+    result = robust_cusp.sweep(
+        model, (images, labels), 0.11, attacks="adaptive", effort="quick", scores={"grid": off_the_grid}
+    )
+    assert any("grid is undecided" in finding["message"] for finding in result.findings)

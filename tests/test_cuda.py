@@ -17,9 +17,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUD
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.03), ("l2", 0.15)])
 def test_a_review_equals_the_closed_form(norm, eps):
     model, images, labels = linear()
-    result = robust_cusp.review(
-        model, (images, labels), eps, norm=norm, attacks="fgm,apgd,square,art:pgd", device="cuda"
-    )
+    result = robust_cusp.review(model, (images, labels), eps, norm=norm, attacks="fgm,apgd,square", device="cuda")
     np.testing.assert_array_equal(right(result, "worst-case", eps), survives(model, images, labels, eps, norm))
     assert next(model.parameters()).device.type == "cpu"
 

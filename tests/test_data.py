@@ -272,3 +272,9 @@ def test_a_spreadsheets_csv_gives_the_same_as_a_clean_one(read_table, text):
 def test_a_bad_csv_names_its_fault(read_table, text, cause):
     with pytest.raises(InputError, match=cause):
         read_table(text)
+
+
+def test_classes_reorder_data_that_names_its_own(tmp_path):
+    np.savez(tmp_path / "named.npz", x=PIXELS, y=LABELS, classes=["a", "b", "c"])
+    assert load_dataset(str(tmp_path / "named.npz"), ("c", "a", "b")).test.labels[:3].tolist() == [1, 2, 0]
+    assert load_dataset(str(tmp_path / "named.npz"), ("x", "y", "z")).test.labels[:3].tolist() == [0, 1, 2]

@@ -17,6 +17,7 @@ from toys import Apply, accuracy, linear, small_cnn, survives
 
 import robust_cusp
 from robust_cusp import InputError
+from robust_cusp.models.fast import fold_batch_norms
 from robust_cusp.models.loading import load_spec
 from robust_cusp.models.weights import load_weights, read_weights
 
@@ -225,3 +226,34 @@ def test_running_out_of_memory_halves_the_batch():
     assert quick(nn.Sequential(Apply(small_device), model), (images, labels)).summary.equals(
         quick(model, (images, labels)).summary
     )
+
+
+class Wide(nn.Module):
+    """Large enough for a stand-in. `trouble` is something that a stand-in gets wrong."""
+
+    def __init__(self, trouble):
+        super().__init__()
+        torch.manual_seed(0)
+        self.trouble, self.norm = trouble, nn.BatchNorm2d(160)
+        self.first, self.second, self.last = nn.Conv2d(3, 160, 1), nn.Conv2d(160, 160, 3), nn.Linear(160 * 4, 2)
+        self.norm.running_var.fill_(0.1)
+
+    def forward(self, images):
+        maps = (
+            self.first(images + 1000) - self.first(0 * images + 1000)
+            if self.trouble == "precision"
+            else self.first(images)
+        )
+        maps = self.second((self.norm(maps) + maps * (self.trouble == "skip")).tanh())
+        return self.last(maps.view(len(maps), -1) if self.trouble == "view" else maps.flatten(1))
+
+
+@pytest.mark.parametrize("trouble", [None, "skip", "view", "precision"])
+def test_users_models_take_the_fast_path_only_where_it_is_as_strong(trouble, monkeypatch):
+    monkeypatch.setattr("robust_cusp.models.fast.has_native_bf16", lambda device: True)
+    model, images = Wide(trouble).eval(), torch.rand(24, 3, 4, 4)
+    result = robust_cusp.sweep(model, (images, model(images).argmax(dim=1)), 0.1, attacks="pgd", steps=3, device="cpu")
+    assert result.record["models"][0]["search_precision"] == ("bf16" if trouble in (None, "skip") else "float32")
+    folded = copy.deepcopy(model)
+    fold_batch_norms(folded, images[:1])
+    assert isinstance(folded.norm, nn.Identity) == (trouble in (None, "view"))

@@ -94,9 +94,9 @@ def test_each_method_learns_every_class_and_is_trained_once(data, method, monkey
 def test_stand_ins_compute_what_the_model_does(data):
     network = ModelStore(CPU).trained(replace(RECIPE, method="cusp", epochs=6), data).network.requires_grad_(False)
     images = torch.from_numpy(data.test.images())
-    for precision, stand_in in stand_ins(network, CPU):
+    for precision, build in stand_ins(network, images):
         torch.testing.assert_close(
-            stand_in(images).logits, network(images).logits, rtol=0, atol=0.5 if precision == "bf16" else 1e-3
+            build()(images).logits, network(images).logits, rtol=0, atol=0.5 if precision == "bf16" else 1e-3
         )
 
 

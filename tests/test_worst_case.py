@@ -10,6 +10,7 @@ import robust_cusp
 from robust_cusp.attacks.balls import make_ball
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.ledger import Ledger
+from robust_cusp.attacks.search import Search
 from robust_cusp.models.classifier import Classifier
 
 EPS = {"linf": (0.01, 0.03, 0.06, 0.12), "l2": (0.05, 0.15, 0.3, 0.6)}
@@ -237,3 +238,49 @@ def test_soft_gradients_see_past_a_relu_that_is_just_off():
     data = torch.full((8, 1, 6, 6), 0.5), torch.zeros(8)
     result = robust_cusp.sweep(Apply(logits), data, 0.1, attacks="pgd,worst-case")
     assert (accuracy(result, "pgd")[0], accuracy(result, "worst-case")[0]) == (1, 0)
+
+
+@pytest.mark.parametrize("defence", [lambda x: torch.from_numpy(x.numpy()), lambda x: (x * 255 + 0.5) // 1 / 255])
+def test_a_model_that_cannot_be_differentiated_is_attacked_all_the_same(defence):
+    toy = linear()
+    result = worst(nn.Sequential(Apply(defence), toy[0]), *toy[1:], attacks="pgd")
+    np.testing.assert_allclose(accuracy(result, "worst-case"), truth(toy), atol=0.05)
+
+
+def test_masking_on_images_that_the_probe_misses_is_still_acted_on(monkeypatch):
+    monkeypatch.setattr("robust_cusp.experiments.planning._PROBED_IMAGES", 2)
+    model, images, labels = linear(count=100)
+    hidden = images[survives(model, images, labels, 0.06) & ~survives(model, images, labels, 0.12)][:2]
+
+    def mask(batch):
+        near = (torch.cdist(batch.detach().flatten(1), hidden.flatten(1), p=torch.inf) < 0.13).any(dim=1)
+        return torch.where(near.view(-1, 1, 1, 1), batch.detach(), batch)
+
+    result = worst(nn.Sequential(Apply(mask), model), images, labels, attacks="pgd")
+    assert "during the sweep" in result.record["models"][0]["checks"]["zero-gradients"]
+    assert_exact(result, (model, images, labels))
+
+
+def test_the_added_worst_case_is_in_the_norm_that_was_attacked():
+    model, images, labels = linear()
+    result = robust_cusp.sweep(
+        nn.Sequential(Apply(MASKS["detach"]), model), (images, labels), 2, attacks="fgm", effort="quick"
+    )
+    assert set(result.summary["norm"]) == {"l2"} and accuracy(result, "worst-case")[0] == 0
+
+
+def test_soft_gradients_leave_the_forward_pass_alone_even_in_place():
+    def residual(images):
+        hidden = images.flatten(1) - 0.5
+        return hidden + 2 * nn.functional.relu(hidden, inplace=True)
+
+    images = linear()[1]
+    soft = Search(Classifier(Apply(residual), torch.device("cpu")), softness=0.5)
+    assert torch.equal(soft(images.clone().requires_grad_()).logits, residual(images))
+
+
+def test_l2_breaks_are_not_lost_to_rounding_on_large_images():
+    toy = linear(classes=3, count=6, shape=(3, 224, 224))
+    result = worst(*toy, "l2", attacks="fgm,worst-case")
+    assert_exact(result, toy, "l2")
+    assert "invalid-results" not in finding_ids(result)

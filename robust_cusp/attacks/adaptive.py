@@ -9,10 +9,10 @@ from torch import Tensor
 from robust_cusp.attacks.annealed import annealed
 from robust_cusp.attacks.balls import Ball
 from robust_cusp.attacks.checks import Diagnosis
-from robust_cusp.attacks.evasion import Alarm, blended, selective
+from robust_cusp.attacks.evasion import Alarm, blended, selective, unsquashed
 from robust_cusp.attacks.found import Found
 from robust_cusp.attacks.judge import Judge, Verdict
-from robust_cusp.attacks.objectives import Objective, leads
+from robust_cusp.attacks.objectives import Objective, Reading, leads
 from robust_cusp.attacks.rationing import Ration
 from robust_cusp.attacks.search import Search
 from robust_cusp.attacks.square import square
@@ -55,7 +55,7 @@ class Adaptive:
         generator: torch.Generator,
     ) -> None:
         self.exact, self.fast = diagnosis.exact.scale_free(), diagnosis.fast.scale_free()
-        self.needs_square = diagnosis.doubted or not alarm.has_gradient
+        self.doubted, self.flat_scores = diagnosis.doubted, 0
         self.judge, self.alarm, self.labels, self.generator = judge, alarm, labels, generator
         self.budget = BUDGETS[effort]
         self.best = clean.copy()
@@ -83,12 +83,25 @@ class Adaptive:
         self._rationed(self._blend)
         if len(rows := self.everyone[(self._gaps() > 0) & (self._gaps() < _NEARLY)]):
             self._blend(rows, patience=3)
-        if self.needs_square:
+        flat = self._flagged_and_flat()
+        self.flat_scores += len(flat)
+        if self.doubted:
             self._rationed(self._square)
+        elif len(flat):
+            self._square(flat)
         return self.best
 
     def _below(self, limit: Tensor) -> Tensor:
         return self.best.wrong & (self.best.scores[self.alarm.name] <= limit)
+
+    def _flagged_and_flat(self) -> Tensor:
+        """Flagged images at which the score has no gradient: that they stay flagged says little about the detector."""
+        rows = self.everyone[self.best.wrong & ~self._below(self.alarm.threshold)]
+        if not len(rows):
+            return rows
+        score = unsquashed(self.alarm.score)
+        objective = Objective(self.exact, lambda output: Reading(value := score(output), value > 0), ())
+        return rows[~objective.with_gradient(self.best.images[rows])[1].flatten(1).any(dim=1)]
 
     def _keep_quieter(self, rows: Tensor, verdict: Verdict) -> None:
         name = self.alarm.name
@@ -147,13 +160,10 @@ class Adaptive:
     def _blend(self, rows: Tensor, patience: int = 1) -> None:
         targets = self.target[rows]
         objective = self._objective(self.exact, rows, targets)
-        guide = self.alarm.score if self.alarm.has_gradient else self.alarm.guide
         self._record(
             rows,
             targets,
-            blended(
-                objective, self.alarm, guide, self.point[rows], self.ball[rows], patience * self.budget.blended_steps
-            ),
+            blended(objective, self.alarm, self.point[rows], self.ball[rows], patience * self.budget.blended_steps),
         )
 
     def _square(self, rows: Tensor) -> None:

@@ -33,7 +33,7 @@ def annealed(
         if found is None:
             found = Found.at(images, reading)
         else:
-            found.keep_better(images, reading, rows, late=progress > 0.75)
+            found.keep_better(images, reading, rows)
         open_ = ~reading.success
         if taken == steps or not open_.any():
             break

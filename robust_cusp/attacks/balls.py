@@ -17,7 +17,8 @@ def per_image(values: Tensor) -> Tensor:
 
 
 def l2_norm(images: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(images, dim=(1, 2, 3))
+    # sum() adds in pairs, which stays accurate on large images where vector_norm drifts.
+    return images.square().sum(dim=(1, 2, 3)).sqrt()
 
 
 def unit(vectors: Tensor) -> Tensor:

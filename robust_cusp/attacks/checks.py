@@ -33,6 +33,8 @@ class Diagnosis:
     failed: dict[str, str]
     """The checks that failed, each with what was seen."""
     ran: tuple[str, ...]
+    probe: tuple[Tensor, Tensor]
+    """The images that were probed, and their labels."""
     masked: bool
     """The model gives no usable gradient, so gradient-free attacks get every image."""
 
@@ -56,8 +58,11 @@ def diagnose(
     norm: str,
     epsilons: Sequence[float],
     generator: torch.Generator,
+    many_steps: bool = True,
 ) -> Diagnosis:
-    """`images` are a few that the model gets right, or any few if it gets none right."""
+    """`images` are a few that the model gets right, or any few if it gets none right. A stand-in is only
+    sought for `many_steps`.
+    """
     failed: dict[str, str] = {}
     search = _scaled(Search(classifier), images, labels, failed)
     search, masked = _with_gradients(search, images, labels, failed)
@@ -71,12 +76,14 @@ def diagnose(
     )
     radii = torch.tensor([eps for eps in epsilons if eps > 0], device=images.device)
     if not len(radii):
-        return Diagnosis(search, search, "float32", failed, ran, masked)
+        return Diagnosis(search, search, "float32", failed, ran, (images, labels), masked)
     ball = make_ball(norm, images, radii[torch.linspace(0, len(radii) - 1, len(images)).round().long()])
     _race(search, ball, labels, generator, failed)
-    precision, fast = _fastest(search, ball, labels)
+    precision, fast = _fastest(search, ball, labels) if many_steps else ("float32", search)
     races = ("one-step-wins", "gradient-free-wins", "unbounded-survivors")
-    return Diagnosis(search, fast, precision, failed, ran + races, masked or "unbounded-survivors" in failed)
+    return Diagnosis(
+        search, fast, precision, failed, ran + races, (images, labels), masked or "unbounded-survivors" in failed
+    )
 
 
 def _scaled(search: Search, images: Tensor, labels: Tensor, failed: dict[str, str]) -> Search:
@@ -94,7 +101,7 @@ def _scaled(search: Search, images: Tensor, labels: Tensor, failed: dict[str, st
     saturated = int((leads(evidence, labels).logsumexp(dim=1) < _SATURATED).sum())
     if saturated > len(images) / 4 or spread > _SOUND_SPREADS[1]:
         failed["saturated-loss"] = f"Cross-entropy saturated on {saturated} of {len(images)} probed images."
-    return search if _SOUND_SPREADS[0] <= spread <= _SOUND_SPREADS[1] else search.scale_free()
+    return search.scale_free() if "saturated-loss" in failed or spread < _SOUND_SPREADS[0] else search
 
 
 def _with_gradients(search: Search, images: Tensor, labels: Tensor, failed: dict[str, str]) -> tuple[Search, bool]:
@@ -105,7 +112,11 @@ def _with_gradients(search: Search, images: Tensor, labels: Tensor, failed: dict
 
     tally = search.classifier.tally
     non_finite_before = int(tally.non_finite_gradients)
-    plain = gradient(search, images)
+    try:
+        plain = gradient(search, images)
+    except RuntimeError:
+        search = replace(search, opaque=True)
+        plain = gradient(search, images)
     if non_finite := int(tally.non_finite_gradients) - non_finite_before:
         failed["non-finite-gradients"] = (
             f"The gradient was NaN or infinite on {non_finite} of {len(images)} probed images."
@@ -158,11 +169,11 @@ def _fastest(search: Search, ball: Ball, labels: Tensor) -> tuple[str, Search]:
         return truth(pgd(cross_entropy(candidate, labels), ball.centre, ball, steps=4).images).value - before
 
     reference = gain(search).clamp_min(1e-12)
-    for precision, stand_in in stand_ins(module, search.classifier.device):
-        candidate = replace(search, stand_in=stand_in)
+    for precision, build in stand_ins(module, ball.centre):
         try:
+            candidate = replace(search, stand_in=build())
             if (gain(candidate) / reference).clamp_max(1.1).mean() >= _STAND_IN_STRENGTH:
                 return precision, candidate
-        except (RuntimeError, TypeError):  # for one, .view() fails on channels-last tensors
+        except Exception:  # users' models fail in many ways; for one, .view() fails on channels-last tensors
             continue
     return "float32", search

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from robust_cusp.attacks.annealed import annealed
-from robust_cusp.attacks.balls import Ball
+from robust_cusp.attacks.balls import Ball, make_ball
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.ledger import Ledger
 from robust_cusp.attacks.objectives import margin
@@ -28,14 +28,19 @@ def eight_bit_ledger(search: Search, judge: Judge, floats: Ledger) -> Ledger:
             ledger.offer(rows[inside], judge(rounded[inside], ball[inside], floats.labels[rows[inside]]), "8-bit")
         return rows[ledger.level[rows] > level]
 
-    for level in range(len(floats.grid)):
-        rows = ((floats.level <= level) & (ledger.level > level)).nonzero()[:, 0]
+    # Under L-inf only whole levels count, so an epsilon that allows no more than the last needs no second try.
+    radii = torch.floor(floats.grid * 255 + 4e-5) / 255 if floats.norm == "linf" else floats.grid
+    for level, radius in enumerate(radii):
+        same_room = level > 0 and radius == radii[level - 1]
+        rows = ((floats.level == level if same_room else floats.level <= level) & (ledger.level > level)).nonzero()[
+            :, 0
+        ]
         if len(rows):
             rows = offer(rows, floats.best.images[rows], ledger.ball(rows, level))
         for steps, first_step, softness in _POLISHES:
-            if len(rows):
+            if len(rows) and radius > 0:
                 ball, start = ledger.ball(rows, level), floats.best.images[rows]
-                usable = replace(ball, eps=torch.floor(ball.eps * 255 + 4e-5) / 255) if ball.norm == "linf" else ball
+                usable = make_ball(ball.norm, ball.centre, radius)
                 objective = margin(deep, floats.labels[rows], floats.best.prediction[rows])
                 rows = offer(
                     rows, annealed(objective, usable.project(start), usable, steps, first_step, softness).images, ball

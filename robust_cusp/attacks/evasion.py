@@ -10,8 +10,8 @@ from robust_cusp.attacks.balls import Ball, per_image, unit
 from robust_cusp.attacks.found import Found
 from robust_cusp.attacks.objectives import Objective, Reading, leads
 from robust_cusp.attacks.search import Search
-from robust_cusp.models.output import Output
-from robust_cusp.scores import Score
+from robust_cusp.models.output import Output, Score
+from robust_cusp.models.squashing import SquashRecorder
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,23 @@ class Alarm:
     floor: Tensor
     """For each image, a score lower than most clean images have. Stopping at the threshold instead would leave the
     attacked images ranked above the clean ones, and flatter the AUROC."""
-    has_gradient: bool = True
+    slope: Score
+    """Ranks images as the score does, without a final sigmoid; the guide, if the score has no gradient at all."""
 
     def __getitem__(self, rows: Tensor) -> "Alarm":
         return replace(self, threshold=self.threshold[rows], floor=self.floor[rows])
+
+
+def unsquashed(score: Score) -> Score:
+    """A detector that ends in a sigmoid is flat exactly where it is surest. What goes into the sigmoid is not."""
+
+    def call(output: Output) -> Tensor:
+        with SquashRecorder() as recorder:
+            values = score(output)
+        before = recorder.input_of(values)
+        return values if before is None else before
+
+    return call
 
 
 def evasion_value(lead: Tensor, score: Tensor, threshold: Tensor, floor: Tensor, slack: float) -> Tensor:
@@ -67,7 +80,7 @@ def selective(search: Search, alarm: Alarm, labels: Tensor, targets: Tensor) -> 
     return Objective(search, loss, (labels, targets, alarm.threshold, alarm.floor))
 
 
-def blended(objective: Objective, alarm: Alarm, guide: Score, start: Tensor, ball: Ball, steps: int) -> Found:
+def blended(objective: Objective, alarm: Alarm, start: Tensor, ball: Ball, steps: int) -> Found:
     """For goals that pull against each other, where selective steps undo one another.
 
     Each step mixes the two unit gradients. An image's mix leans toward the lead while it is right and toward the score
@@ -79,7 +92,7 @@ def blended(objective: Objective, alarm: Alarm, guide: Score, start: Tensor, bal
 
     def work(rows: slice) -> tuple[Tensor, ...]:
         batch = images[rows].detach().requires_grad_()
-        reading, lead, quiet = _parts(search, alarm, guide, search(batch), *objective[rows].columns)
+        reading, lead, quiet = _parts(search, alarm, alarm.slope, search(batch), *objective[rows].columns)
         toward_lead, toward_quiet = search.gradient(lead, batch, keep_graph=True), search.gradient(quiet, batch)
         return *reading, lead.detach(), unit(toward_lead), unit(toward_quiet)
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from robust_cusp.attacks.balls import Ball
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.ledger import Ledger
-from robust_cusp.attacks.objectives import leads
+from robust_cusp.attacks.objectives import cross_entropy, leads
 from robust_cusp.attacks.search import Search
 
 
@@ -20,6 +20,9 @@ class Frontier:
         self.point = ledger.clean.images.clone()
         """The point that came closest."""
         self.level = ledger.level - 1
+        gradient = cross_entropy(search, self.labels).with_gradient(ledger.clean.images)[1]
+        self.stuck = ~gradient.flatten(1).any(dim=1)
+        """The images that have no gradient."""
         self.lowest = int((ledger.grid == 0).sum())
 
     @property

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from robust_cusp.attacks.balls import Ball, per_image
 from robust_cusp.models.classifier import Classifier
-from robust_cusp.models.output import Output
-from robust_cusp.scores import Score
+from robust_cusp.models.output import Output, Score
 
 
 @dataclass

@@ -19,7 +19,7 @@ class Ledger:
         self.best = clean.copy()
         self.level = torch.where(clean.wrong, 0, len(epsilons))
         """The position in the grid of the smallest breaking epsilon; past its end for a survivor."""
-        self.broken_by = np.where(clean.wrong.cpu().numpy(), "clean", None)
+        self.broken_by = np.array(["clean" if wrong else None for wrong in clean.wrong.tolist()], dtype=object)
 
     def ball(self, rows: Tensor, levels: Tensor | int) -> Ball:
         return make_ball(self.norm, self.clean.images[rows], self.grid[levels])

@@ -46,7 +46,10 @@ class _Logits(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         # Adding nothing ties the result to the images even if the model detaches them; libraries fail otherwise.
-        logits = self.search.climbed(self.search(images.float())) + 0 * images.flatten(1)[:, :1]
+        logits = (
+            self.search.climbed(self.search(images.float().to(self.search.classifier.device))).to(images.device)
+            + 0 * images.flatten(1)[:, :1]
+        )
         if logits.requires_grad:
             logits.register_hook(self._count_backward)
         return logits

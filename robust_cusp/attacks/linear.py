@@ -9,7 +9,7 @@ from robust_cusp.attacks.balls import Ball
 from robust_cusp.attacks.search import Search
 
 _MOST_CELLS = 4096
-_GRADIENT_VALUES = 8_000_000
+GRADIENT_VALUES = 8_000_000
 
 
 def lead_gradients(search: Search, images: Tensor, labels: Tensor, rivals: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def estimated_lead_gradients(search: Search, images: Tensor, labels: Tensor, riv
     gradients = []
     for image, label, targets, size in zip(images, labels, rivals, step, strict=True):
         up, down, slopes = (image + size).clamp_max(1), (image - size).clamp_min(0), []
-        for group in cells.flatten().split(max(1, _GRADIENT_VALUES // 4 // image.numel())):
+        for group in cells.flatten().split(max(1, GRADIENT_VALUES // 4 // image.numel())):
             moved = cell_of == group.view(-1, 1, 1, 1)
             rise = search.evidence(up.where(moved, image)) - search.evidence(down.where(moved, image))
             run = ((up - down) * moved).sum(dim=(1, 2, 3)).clamp_min(1e-12)

@@ -6,12 +6,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from robust_cusp.models.squashing import operation_name
+
 _ROUNDING = {"round", "floor", "ceil", "trunc"}
-
-
-def _name(function: Any) -> str:
-    """The same for a function, a method, their in-place forms and the operator in an exported program."""
-    return getattr(function, "__name__", "").split(".")[0].rstrip("_")
 
 
 class Rewrites(TorchFunctionMode):
@@ -28,11 +25,14 @@ class Rewrites(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if args and isinstance(args[0], Tensor) and args[0].requires_grad:
-            name, inputs = _name(function), args[0]
-            if self.through_rounding and name in _ROUNDING:
-                return function(inputs.detach().clone(), *args[1:], **kwargs) + (inputs - inputs.detach())
-            if self.softness and name == "relu" and inputs.ndim > 1:
-                return _SoftGate.apply(inputs, self.softness)
+            name, inputs, result = operation_name(function), args[0], None
+            if self.through_rounding and name.rstrip("_") in _ROUNDING:
+                result = function(inputs.detach().clone(), *args[1:], **kwargs) + (inputs - inputs.detach())
+            elif self.softness and name.rstrip("_") == "relu" and inputs.ndim > 1:
+                result = _SoftGate.apply(inputs, self.softness)
+            if result is not None:
+                # Another branch of the model may count on an in-place change.
+                return inputs.copy_(result) if name.endswith("_") or kwargs.get("inplace") else result
         return function(*args, **kwargs)
 
 

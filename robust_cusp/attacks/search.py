@@ -30,6 +30,8 @@ class Search:
     inside_box: bool = False
     """Take gradients a hair inside [0, 1]: a model that clamps its input has none at black and white pixels."""
     softness: float = 0.0
+    opaque: bool = False
+    """The model fails on images that ask for a gradient, because it passes them to NumPy, say."""
 
     @property
     def slack(self) -> float:
@@ -39,6 +41,7 @@ class Search:
         return replace(self, temperature=self.spread / TYPICAL_SPREAD)
 
     def __call__(self, images: Tensor) -> Output:
+        images = images.detach() if self.opaque else images
         rewritten = images.requires_grad and (self.through_rounding or self.softness > 0)
         if self.inside_box and images.requires_grad:
             images = images + (images.clamp(_INSET, 1 - _INSET) - images).detach()
@@ -65,7 +68,9 @@ class Search:
         if value.requires_grad:
             try:
                 (gradient,) = torch.autograd.grad(value.sum(), images, retain_graph=keep_graph, allow_unused=True)
-            except NotImplementedError:  # a layer with no backward pass masks gradients like any other
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:  # a layer with no backward pass masks gradients like any other
                 gradient = None
         gradient = torch.zeros_like(images) if gradient is None else gradient
         largest = gradient.abs().amax(dim=(1, 2, 3))

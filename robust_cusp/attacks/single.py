@@ -46,7 +46,8 @@ class SingleAttacks:
         return cross_entropy(self.exact, self.labels).with_gradient(self.images)[1]
 
     def run(self, name: str, eps: float, seed: int) -> Verdict:
-        verdict = self.clean.copy()
+        tally = self.exact.classifier.tally
+        verdict, zero_before = self.clean.copy(), int(tally.zero_gradients)
         if eps > 0 and len(self.rows):
             ball = make_ball(self.settings.norm_of(name), self.images, eps)
             generator = torch.Generator(self.images.device).manual_seed(seed)
@@ -59,6 +60,8 @@ class SingleAttacks:
                 verdict[self.rows] = self._apgd(name, ball, generator)
             else:
                 verdict[self.rows] = self.judge(self._images(name, ball, generator, seed), ball, self.labels)
+        if not verdict.wrong.all():  # where every image broke all the same, a zero gradient hid nothing
+            self.counts["stalled_steps"] += int(tally.zero_gradients) - zero_before
         return verdict
 
     def _images(self, name: str, ball: Ball, generator: torch.Generator, seed: int) -> Tensor:

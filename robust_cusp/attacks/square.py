@@ -41,7 +41,7 @@ def square(
         side = min(max(round(math.sqrt(area)), 1), height, width)
         proposal = propose(found.images[rows], ball, side, generator)
         reading = objective(proposal)
-        found.keep_better(proposal, reading, rows, late=query >= 0.75 * queries)
+        found.keep_better(proposal, reading, rows)
     return found
 
 
@@ -102,7 +102,7 @@ def _move_mass(images: Tensor, ball: Ball, side: int, generator: torch.Generator
     (filled, down, across), (emptied, _, _) = _window(images, side, generator), _window(images, side, generator)
     bumps = _bumps(down, across, side, _signs(images[:, :1], generator, 1, 1) > 0) * filled
     shape = _signs(images, generator, 1, 1) * bumps / length(bumps) + offset * filled / length(offset * filled)
-    unused = per_image(ball.eps.square() - ball.distance(images).square()).clamp_min(0) / images.shape[1]
-    budget = (length(offset * (filled | emptied)).square() + unused).sqrt()
+    unused = per_image(ball.eps.square() - ball.distance(images).square()) / images.shape[1]
+    budget = (length(offset * (filled | emptied)).square() + unused).clamp_min(0).sqrt()
     moved = offset * ~(filled | emptied) + shape / length(shape) * budget
     return (ball.centre + moved).clamp(0, 1)

@@ -12,7 +12,7 @@ from robust_cusp.attacks.annealed import annealed
 from robust_cusp.attacks.apgd import apgd
 from robust_cusp.attacks.checks import Diagnosis
 from robust_cusp.attacks.frontier import Frontier
-from robust_cusp.attacks.linear import estimated_lead_gradients, lead_gradients, linear_optima
+from robust_cusp.attacks.linear import GRADIENT_VALUES, estimated_lead_gradients, lead_gradients, linear_optima
 from robust_cusp.attacks.objectives import cross_entropy, dlr, margin
 from robust_cusp.attacks.rationing import Ration
 from robust_cusp.attacks.square import square
@@ -20,7 +20,6 @@ from robust_cusp.attacks.square import square
 Attempts = Iterator[tuple[Tensor, Tensor]]
 """Rows, and a candidate image for each. The scheduler records each attempt before it asks for the next."""
 
-_GRADIENT_VALUES = 8_000_000
 _FEWEST_RATIONED = 50
 
 
@@ -30,6 +29,8 @@ class Stage:
     attempts: Callable[[Frontier, Tensor], Attempts]
     ration: Ration | None = None
     """None sends it every image."""
+    gradient_free: bool = False
+    """Images without a usable gradient get it whatever the ration says."""
 
 
 def stages(effort: str, diagnosis: Diagnosis, images: int) -> list[Stage]:
@@ -43,16 +44,20 @@ def stages(effort: str, diagnosis: Diagnosis, images: int) -> list[Stage]:
     def targeted(rivals: int, steps: int, softness: float, ration: Ration | None = None) -> Stage:
         return Stage("soft-targeted", partial(_targeted, rivals=rivals, steps=steps, softness=softness), ration)
 
+    def without_gradients(
+        name: str, attempts: Callable[[Frontier, Tensor], Attempts], share: float, safety: float
+    ) -> Stage:
+        return Stage(name, attempts, None if masked else rationed(share, safety), gradient_free=True)
+
     plan = [
         Stage("soft-pgd", _untargeted),
         Stage("linear", partial(_linear, rivals=9 if quick else 1000 if thorough else 100, estimate=False)),
     ]
-    if diagnosis.doubted:
-        estimated = partial(_linear, rivals=20, estimate=True)
-        plan += [
-            Stage("other-image", _other_images),
-            Stage("finite-differences", estimated, None if masked else rationed()),
-        ]
+    estimated, donated = partial(_linear, rivals=20, estimate=True), partial(_other_images, donors=diagnosis.probe)
+    plan += [
+        Stage("other-image", donated, None if diagnosis.doubted else rationed(0), gradient_free=True),
+        without_gradients("finite-differences", estimated, 0.12 * diagnosis.doubted, safety=3.0),
+    ]
     if quick:
         plan += [targeted(2, 15, 0.5), Stage("apgd", partial(_apgd, rivals=1, steps=20), rationed())]
     else:
@@ -62,13 +67,15 @@ def stages(effort: str, diagnosis: Diagnosis, images: int) -> list[Stage]:
             Stage("apgd", partial(_apgd, rivals=9 if thorough else 2, steps=100), rationed()),
             targeted(2, 100, 1.0, rationed()),
         ]
-        plan += [targeted(1, 100, softness, rationed()) for softness in (0.3, 0.1, 0.6, 0.0) * (3 if thorough else 1)]
+        plan += [targeted(1, 100, softness, rationed()) for softness in (0.3, 0.1, 0.6) * (3 if thorough else 1)]
+        plan.append(Stage("soft-targeted", _polish, rationed(0.2)))
     refine = partial(_refine, queries=200 if quick else 1000)
-    plan.append(Stage("square", refine, None if masked else rationed(0.1 * square_share, safety=2.0)))
-    if masked or not quick:
-        fresh = partial(_fresh_square, queries=1000 if quick else 10_000 if thorough else 5000)
-        plan.append(Stage("square", fresh, None if masked else rationed(0.015 * square_share, safety=1.5)))
-    return plan
+    fresh = partial(_fresh_square, queries=1000 if quick else 10_000 if thorough else 5000)
+    return [
+        *plan,
+        without_gradients("square", refine, 0.1 * square_share, safety=2.0),
+        without_gradients("square", fresh, 0 if quick else 0.015 * square_share, safety=1.5),
+    ]
 
 
 def _untargeted(frontier: Frontier, rows: Tensor) -> Attempts:
@@ -78,7 +85,7 @@ def _untargeted(frontier: Frontier, rows: Tensor) -> Attempts:
 
 def _linear(frontier: Frontier, rows: Tensor, rivals: int, estimate: bool) -> Attempts:
     count = min(rivals, frontier.leads.shape[1] - 1)
-    for group in rows.split(max(1, _GRADIENT_VALUES // (count * frontier.point[0].numel()))):
+    for group in rows.split(max(1, GRADIENT_VALUES // (count * frontier.point[0].numel()))):
         ball, labels, targets = frontier.ball(group), frontier.labels[group], frontier.rivals(group, count)
         if estimate:
             # Wide enough to cross the steps of a model that rounds its input.
@@ -103,19 +110,28 @@ def _targeted(frontier: Frontier, rows: Tensor, rivals: int, steps: int, softnes
         yield group, annealed(objective, ball.start(frontier.generator), ball, steps, softness=softness).images
 
 
+def _polish(frontier: Frontier, rows: Tensor) -> Attempts:
+    """Small, nearly sharp steps from the best point so far."""
+    objective = margin(frontier.search, frontier.labels[rows], frontier.rivals(rows, 1)[:, 0])
+    yield (
+        rows,
+        annealed(objective, frontier.point[rows], frontier.ball(rows), 100, first_step=0.5, softness=0.06).images,
+    )
+
+
 def _apgd(frontier: Frontier, rows: Tensor, rivals: int, steps: int) -> Attempts:
     for group, targets in _for_each_rival(frontier, rows, rivals):
         objective, ball = dlr(frontier.search, frontier.labels[group], targets), frontier.ball(group)
         yield group, apgd(objective, ball.start(frontier.generator), ball, steps, stop_early=True).images
 
 
-def _other_images(frontier: Frontier, rows: Tensor) -> Attempts:
+def _other_images(frontier: Frontier, rows: Tensor, donors: tuple[Tensor, Tensor]) -> Attempts:
     """Move toward an image of another class: with a large enough epsilon this beats any kind of masking."""
-    clean = frontier.ledger.clean
+    images, labels = donors
     for _ in range(4):
-        differs = clean.prediction != frontier.labels[rows, None]
+        differs = labels != frontier.labels[rows, None]
         others = (torch.rand(differs.shape, generator=frontier.generator, device=rows.device) + differs).argmax(dim=1)
-        yield rows, frontier.ball(rows).project(clean.images[others])
+        yield rows, frontier.ball(rows).project(images[others])
 
 
 def _refine(frontier: Frontier, rows: Tensor, queries: int) -> Attempts:

@@ -48,7 +48,7 @@ def _cheapest_work(plan: list[Stage], tried: Tensor, frontier: Frontier) -> tupl
     for position, stage in enumerate(plan):
         rows = (frontier.open & ~tried[position]).nonzero()[:, 0]
         if stage.ration and len(rows):
-            rows = rows[stage.ration.admit(frontier.gaps(rows))]
+            rows = rows[stage.ration.admit(frontier.gaps(rows)) | (frontier.stuck[rows] & stage.gradient_free)]
         if len(rows):
             return position, rows
     return None

@@ -13,9 +13,9 @@ from robust_cusp.data.sources import load_dataset
 from robust_cusp.data.split import Dataset
 from robust_cusp.errors import InputError
 from robust_cusp.experiments.subjects import Candidate
-from robust_cusp.models.loading import LoadedModel, holds_its_weights, load_spec
+from robust_cusp.models.loading import HUBS, LoadedModel, holds_its_weights, load_spec
+from robust_cusp.models.output import Score
 from robust_cusp.models.user_code import import_function
-from robust_cusp.scores import Score
 from robust_cusp.settings import check_own_score_name
 
 
@@ -66,9 +66,10 @@ def load_models(options: Options) -> list[LoadedModel]:
     specs = options["model"]
     is_folder = [Path(spec).expanduser().is_dir() for spec in specs]
     weights = _for_each(options, "weights", [not holds_its_weights(spec) for spec in specs], one_for_all=False)
-    means, stds = (
-        _for_each(options, name, [not folder for folder in is_folder], one_for_all=True) for name in ("mean", "std")
-    )
+    # A lone --mean is for the models that bring no normalisation, or for hub models if there are no others.
+    bare = [not folder and spec.partition(":")[0] not in HUBS for spec, folder in zip(specs, is_folder, strict=True)]
+    normalised = bare if any(bare) else [not folder for folder in is_folder]
+    means, stds = (_for_each(options, name, normalised, one_for_all=True) for name in ("mean", "std"))
     names = _for_each(options, "name", [True] * len(specs), one_for_all=False)
     models, seen = [], Counter[str]()
     for spec, folder, file, mean, std, name in zip(specs, is_folder, weights, means, stds, names, strict=True):
@@ -78,7 +79,7 @@ def load_models(options: Options) -> list[LoadedModel]:
                 f"{spec} brings its own {'weights' if file else 'normalisation'}. Leave that option out for it."
             )
         model = load_spec(spec, file, options.get("trust_model", False))
-        if mean is not None or std is not None:
+        if mean or std:
             model = replace(model, mean=mean or (), std=std or ())
         name = name or model.name
         seen[name] += 1

@@ -78,7 +78,7 @@ def flag(value: Any) -> bool:
 
 
 def channel_values(value: Any) -> tuple[float, ...]:
-    """Takes 0.5, 0.4,0.5,0.6 or a pasted tuple. "none" leaves one of several models without."""
+    """Takes 0.5, 0.4,0.5,0.6 or a pasted tuple. "none" leaves one of several models as it is."""
     if str(value).lower() == "none":
         return ()
     try:

@@ -25,10 +25,10 @@ _PATCHES_ACROSS = 7
 
 def class_pairs(names: tuple[str, ...], given: tuple[tuple[str, str], ...] = ()) -> list[tuple[int, int]]:
     """(from, to) labels, given by name or number, or else the look-alikes of a known data set."""
-    pairs = given or next(
+    known_pairs = next(
         (known for known in LOOK_ALIKES if {name for pair in known for name in pair} <= set(names)), None
     )
-    if pairs is None:
+    if not (pairs := given or known_pairs):
         raise InputError("No look-alike classes are known for this data. Name some with --pairs, such as 0:1,2:3.")
     label_of = {str(label): label for label in range(len(names))} | {name: label for label, name in enumerate(names)}
     for name in {name for pair in pairs for name in pair} - label_of.keys():

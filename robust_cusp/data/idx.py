@@ -43,7 +43,7 @@ def read_idx_folder(folder: Path, name: str) -> Dataset:
         images = read_idx(files[part, "images"])
         source = ArrayImages(images, str(files[part, "images"]))
         arrays[part] = source, as_labels(read_idx(files[part, "labels"]), len(images), str(folder))
-    source, labels = arrays.pop("test", None) or arrays.pop("train")
+    source, labels = arrays.pop("test" if "test" in arrays else "train")
     is_fashion = hashlib.sha256(labels.astype(np.uint8).tobytes()).hexdigest()[:16] == _FASHION_TEST_LABELS
     names = FASHION_CLASSES if is_fashion else ()
     return Dataset(name, Split.whole(source, labels, names), Split.whole(*arrays["train"], names) if arrays else None)

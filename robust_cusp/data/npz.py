@@ -4,6 +4,7 @@ import math
 import shutil
 import zipfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,9 @@ def read_npz(path: Path, layout: str | None = None) -> Split:
             images = _unpack(archive, "x", MAX_ARRAY_BYTES)
             source = ArrayImages(images, str(path), layout)
             labels = as_labels(_unpack(archive, "y", MAX_RESIDENT_BYTES // 4)[...], images.shape[0], str(path))
-            names = _unpack(archive, "classes", 2**26)[...].astype(str).ravel() if "classes" in keys else []
+            names: Iterable[str] = (
+                _unpack(archive, "classes", 2**26)[...].astype(str).ravel() if "classes" in keys else []
+            )
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, KeyError, OSError) as error:

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from robust_cusp.data.folders import read_class_folders
 from robust_cusp.data.idx import idx_files, read_idx_folder
 from robust_cusp.data.labels_csv import read_labels_csv
@@ -21,8 +23,13 @@ def load_dataset(spec: str | None, classes: tuple[str, ...] = (), layout: str | 
             f"{dataset.name} has {len(own_names)} classes, but only {len(classes)} are named. Name them all."
         )
     names = padded_names(classes or own_names, len(own_names))
-    train = dataset.train and replace(dataset.train, class_names=names)
-    return replace(dataset, test=replace(dataset.test, class_names=names), train=train)
+    # If the data names its classes and the user lists those very names, the list is a new order, not new names.
+    reordered = set(own_names) <= set(classes)
+    label_of = np.array([classes.index(name) if reordered else label for label, name in enumerate(own_names)])
+    train = dataset.train and replace(dataset.train, labels=label_of[dataset.train.labels], class_names=names)
+    return replace(
+        dataset, test=replace(dataset.test, labels=label_of[dataset.test.labels], class_names=names), train=train
+    )
 
 
 def _read(spec: str, classes: tuple[str, ...], layout: str | None) -> Dataset:

@@ -1,6 +1,5 @@
 """Every attack, at every epsilon, on one chunk of one model's images."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,9 +8,8 @@ import torch
 
 from robust_cusp.attacks.adaptive import Adaptive
 from robust_cusp.attacks.balls import make_ball
-from robust_cusp.attacks.checks import Diagnosis
 from robust_cusp.attacks.eight_bit import eight_bit_ledger
-from robust_cusp.attacks.evasion import Alarm
+from robust_cusp.attacks.evasion import Alarm, unsquashed
 from robust_cusp.attacks.judge import Judge, Verdict
 from robust_cusp.attacks.ledger import Ledger
 from robust_cusp.attacks.single import SingleAttacks
@@ -19,40 +17,12 @@ from robust_cusp.attacks.worst_case import worst_case
 from robust_cusp.experiments.evidence import verified_evidence
 from robust_cusp.experiments.gallery import gallery_entry, shown_cells, shown_rows
 from robust_cusp.experiments.pieces import Piece
-from robust_cusp.experiments.subjects import Subject
+from robust_cusp.experiments.planning import Plan
 from robust_cusp.progress import Advance
 from robust_cusp.scores.catalogue import GUIDES
 from robust_cusp.scores.direct import max_softmax
-from robust_cusp.settings import EIGHT_BIT, SweepSettings
+from robust_cusp.settings import EIGHT_BIT
 from robust_cusp.storage import derived_seed
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What was decided for one model before its images are attacked."""
-
-    subject: Subject
-    diagnosis: Diagnosis
-    settings: SweepSettings
-    attacks: tuple[str, ...]
-    gradient_free_scores: frozenset[str]
-
-    @property
-    def singles(self) -> list[str]:
-        """PGD also runs, unreported, as the adaptive attack's starting point."""
-        names = [name for name in self.attacks if name not in ("worst-case", "adaptive")]
-        return names + ["pgd"] * ("adaptive" in self.attacks and "pgd" not in names)
-
-    def cost(self, attack: str) -> float:
-        """Rough gradients for one image and one epsilon, which only the progress bar uses."""
-        fixed = {"fgm": 0.5, "fgsm": 0.5, "adaptive": 25, "worst-case": 400 / len(self.settings.eps), "square": 1000}
-        return fixed.get(attack, self.settings.steps_of(attack))
-
-    @property
-    def cost_per_image(self) -> float:
-        names = self.singles + ["worst-case"] * ("worst-case" in self.attacks)
-        names += ["adaptive"] * len(self.subject.targets) * ("adaptive" in self.attacks)
-        return len(self.settings.eps) * sum(map(self.cost, names))
 
 
 class ChunkSweep:
@@ -63,7 +33,9 @@ class ChunkSweep:
         self.labels = torch.from_numpy(self.split.labels).to(self.device)
         self.everyone = torch.arange(len(self.labels), device=self.device)
         self.judge = Judge(self.subject.classifier, self.subject.scores)
-        self.clean = self.judge.read(torch.from_numpy(self.split.images()).to(self.device), self.labels)[0]
+        images, predictions = torch.from_numpy(self.split.images()).to(self.device), self._own(self.subject.predictions)
+        scores = {name: self._own(values) for name, values in self.subject.clean_scores.items()}
+        self.clean = Verdict(images, predictions, predictions != self.labels, scores)
         self.ledger = Ledger(self.clean, self.labels, self.settings.norm, self.settings.eps)
         self.frames: list[pd.DataFrame] = []
         self.gallery: dict[str, np.ndarray] = {}
@@ -89,10 +61,11 @@ class ChunkSweep:
             self._attack_at(level, eps, singles, adaptives)
         evidence = self._report_worst_case() if "worst-case" in plan.attacks else []
         counts = dict(singles.counts) | self.subject.classifier.tally.take()
+        counts |= {f"flat {adaptive.alarm.name}": adaptive.flat_scores for adaptive in adaptives}
         return Piece(pd.concat(self.frames, ignore_index=True), counts, self.gallery, evidence)
 
     def _attack_at(self, level: int, eps: float, singles: SingleAttacks, adaptives: list[Adaptive]) -> None:
-        seeds = []
+        seeds: list[Verdict] = []
         for name in self.plan.singles:
             verdict = singles.run(name, eps, self._seed(name, eps))
             if name in self.plan.attacks:
@@ -124,7 +97,7 @@ class ChunkSweep:
                     eps,
                     ledger.at(level),
                     breaking_eps=breaking,
-                    broken_by=np.where(levels <= level, ledger.broken_by, None),
+                    broken_by=pd.Series(ledger.broken_by).where(levels <= level),
                 )
         if EIGHT_BIT not in ledgers:
             return []
@@ -138,6 +111,10 @@ class ChunkSweep:
             for found in verified_evidence(self.judge, ledgers[EIGHT_BIT], after - before)
         ]
 
+    def _own(self, values: np.ndarray) -> torch.Tensor:
+        """This chunk's part of a value for each of the model's images."""
+        return torch.from_numpy(values[self.rows]).to(self.device)
+
     def _seed(self, *work: Any) -> int:
         return derived_seed(self.settings.seed, self.rows.start, *work)
 
@@ -146,11 +123,9 @@ class ChunkSweep:
 
     def _adaptive(self, name: str) -> Adaptive:
         subject, has_gradient = self.subject, name not in self.plan.gradient_free_scores
-        threshold, floor = (
-            torch.from_numpy(levels[name][self.rows]).to(self.device) for levels in (subject.thresholds, subject.floors)
-        )
-        guide = GUIDES.get(name, subject.scores[name]) if has_gradient else max_softmax
-        alarm = Alarm(name, subject.scores[name], guide, threshold, floor, has_gradient)
+        threshold, floor = self._own(subject.thresholds[name]), self._own(subject.floors[name])
+        slope = unsquashed(subject.scores[name]) if has_gradient else max_softmax
+        alarm = Alarm(name, subject.scores[name], GUIDES.get(name, slope), threshold, floor, slope)
         return Adaptive(
             self.plan.diagnosis, self.judge, alarm, self.clean, self.labels, self.settings.effort, self._generator(name)
         )

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -11,24 +11,22 @@ import numpy as np
 import pandas as pd
 import torch
 
-from robust_cusp.attacks.checks import diagnose
 from robust_cusp.attacks.libraries import LibraryAttack
 from robust_cusp.errors import InputError
-from robust_cusp.experiments.chunk import ChunkSweep, Plan
+from robust_cusp.experiments.chunk import ChunkSweep
 from robust_cusp.experiments.pieces import Journal, NoJournal, Piece
-from robust_cusp.experiments.preflight import first_images
+from robust_cusp.experiments.planning import Plan, acting_on, plan_for, sweep_doubts
 from robust_cusp.experiments.subjects import Candidate, Subject, prepare
 from robust_cusp.hardware import private_randomness, true_float32
 from robust_cusp.progress import Progress, silent
 from robust_cusp.provenance import provenance
 from robust_cusp.results import Sweep
 from robust_cusp.settings import EIGHT_BIT, SweepSettings, is_library
-from robust_cusp.storage import derived_seed
+from robust_cusp.storage import derived_seed, digest_of
 from robust_cusp.team import SOLO, Team
 
 # Images and values in a chunk: the work that a killed run loses, and the memory that a run needs.
 _CHUNK_LIMITS = {"cpu": (500, 4_000_000), "mps": (1000, 8_000_000), "cuda": (5000, 64_000_000)}
-_PROBED_IMAGES, _PROBED_VALUES = 32, 600_000
 
 
 @dataclass(frozen=True)
@@ -86,9 +84,14 @@ def _sweep_model(
     number: int, subject: Subject, settings: SweepSettings, place: Workplace
 ) -> tuple[dict[str, Any], Piece]:
     with private_randomness(settings.seed, place.device):
-        plan = _plan(subject, settings)
+        plan = plan_for(subject, settings)
     counts = Counter(subject.classifier.tally.take())
     pieces = _pieces(number, plan, place)
+    doubts = sweep_doubts(pieces)
+    if doubts and "worst-case" not in plan.attacks:  # the probe missed it, so start again with the stronger search
+        counts.update({way: sum(piece.counts[way] for piece in pieces) for way in ("forward", "backward")})
+        plan = acting_on(replace(plan.diagnosis, failed=doubts | plan.diagnosis.failed), plan)
+        pieces = _pieces(number, plan, place)
     for piece in pieces:
         counts.update(piece.counts)
 
@@ -104,42 +107,24 @@ def _sweep_model(
     facts = subject.facts | {
         "attacks": list(plan.attacks),
         "search_precision": plan.diagnosis.precision,
-        "checks": {check: plan.diagnosis.failed.get(check) for check in plan.diagnosis.ran},
-        "gradient_free_scores": sorted(plan.gradient_free_scores),
+        "checks": {check: (doubts | plan.diagnosis.failed).get(check) for check in plan.diagnosis.ran},
+        "flat_scores": [
+            name for name in subject.targets if name in plan.gradient_free_scores or counts[f"flat {name}"]
+        ],
         "counts": dict(counts),
         "evidence": len(evidence),
     }
     return facts, Piece(samples, dict(counts), pieces[0].gallery, evidence)
 
 
-def _plan(subject: Subject, settings: SweepSettings) -> Plan:
-    right = subject.predictions == subject.split.labels
-    count = min(_PROBED_IMAGES, max(4, _PROBED_VALUES // int(np.prod(subject.split.shape))))
-    probe = (subject.split[right] if right.any() else subject.split).stratified(count, settings.seed)
-    device = subject.classifier.device
-    images = first_images(probe, device, count)
-    labels = torch.from_numpy(probe.labels[: len(images)]).to(device)
-    generator = torch.Generator(device).manual_seed(settings.seed)
-    diagnosis = diagnose(subject.classifier, images, labels, settings.norm, settings.eps, generator)
-    attacks = settings.attacks + ("worst-case",) * (diagnosis.doubted and "worst-case" not in settings.attacks)
-
-    def has_gradient(name: str) -> bool:
-        with torch.enable_grad():
-            batch = images[:4].clone().requires_grad_()
-            return bool(diagnosis.exact.gradient(subject.scores[name](diagnosis.exact(batch)), batch).any())
-
-    targets = [
-        name for name in subject.facts["targets"] if name not in ("max-softmax", "entropy", "functional", "cusp-mse")
-    ]
-    return Plan(subject, diagnosis, settings, attacks, frozenset(name for name in targets if not has_gradient(name)))
-
-
 def _pieces(number: int, plan: Plan, place: Workplace) -> list[Piece]:
     """Each process takes one chunk in a round, and the leader stores the round's pieces before the next."""
     team, split = place.team, plan.subject.split
     sizes = [len(part) for part in split.chunks(*_CHUNK_LIMITS.get(place.device.type, _CHUNK_LIMITS["cpu"]), team.size)]
+    work = digest_of([plan.subject.facts["weights_sha256"], plan.attacks])[:12]
     chunks = {
-        f"{number}-{start}-{stop}": slice(start, stop) for start, stop in pairwise(np.cumsum([0, *sizes]).tolist())
+        f"{number}-{work}-{start}-{stop}": slice(start, stop)
+        for start, stop in pairwise(np.cumsum([0, *sizes]).tolist())
     }
     done = team.from_leader(lambda: {key: content for key in chunks if (content := place.journal.load(key))})
     waiting = [key for key in chunks if key not in done]
@@ -148,7 +133,7 @@ def _pieces(number: int, plan: Plan, place: Workplace) -> list[Piece]:
     for first in range(0, len(waiting), team.size):
         finished = {}
         for key in waiting[first + team.rank : first + team.rank + 1]:
-            with private_randomness(derived_seed(plan.settings.seed, key), place.device):
+            with private_randomness(derived_seed(plan.settings.seed, chunks[key].start), place.device):
                 finished[key] = ChunkSweep(plan, chunks[key], advance).run().to_bytes()
         for share in team.gather(finished):
             done |= share

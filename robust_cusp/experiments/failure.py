@@ -13,8 +13,9 @@ from robust_cusp.hardware import private_randomness
 from robust_cusp.metrics import failure_curves, failure_measures
 from robust_cusp.models.heads import ConfidenceNetwork
 from robust_cusp.models.network import Network
+from robust_cusp.models.output import Score
 from robust_cusp.results import Study
-from robust_cusp.scores import Score, direct
+from robust_cusp.scores import direct
 from robust_cusp.scores.catalogue import outputs_of
 from robust_cusp.training.batches import ResidentData
 from robust_cusp.training.confidence import augmented_examples, fit_confidence

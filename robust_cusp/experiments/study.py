@@ -16,8 +16,8 @@ from robust_cusp.experiments.evasion import Workplace
 from robust_cusp.experiments.preflight import first_images
 from robust_cusp.experiments.subjects import scored
 from robust_cusp.models.classifier import Classifier
+from robust_cusp.models.output import Score
 from robust_cusp.models.saving import SavedModel
-from robust_cusp.scores import Score
 from robust_cusp.scores.catalogue import Catalogue
 from robust_cusp.settings import METHODS
 from robust_cusp.training.recipe import Recipe

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.data.partition import Partition, hold_out
@@ -16,9 +17,8 @@ from robust_cusp.experiments import preflight
 from robust_cusp.metrics import alarm_threshold
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.loading import LoadedModel
-from robust_cusp.models.output import Output
+from robust_cusp.models.output import Output, Score
 from robust_cusp.models.saving import weights_hash
-from robust_cusp.scores import Score
 from robust_cusp.scores.catalogue import Catalogue
 from robust_cusp.scores.direct import direct_scores
 from robust_cusp.settings import SweepSettings
@@ -47,6 +47,7 @@ class Subject:
     scores: dict[str, Score]
     targets: list[str]
     predictions: np.ndarray
+    clean_scores: dict[str, np.ndarray]
     thresholds: dict[str, np.ndarray]
     floors: dict[str, np.ndarray]
     facts: dict[str, Any]
@@ -118,7 +119,7 @@ def prepare(candidate: Candidate, settings: SweepSettings, device: torch.device,
         "threshold_images": len(validation) if validation else len(split) // 2,
         "training": model.training,
     }
-    return Subject(model.name, classifier, split, scores, targets, predictions, thresholds, floors, facts)
+    return Subject(model.name, classifier, split, scores, targets, predictions, clean_scores, thresholds, floors, facts)
 
 
 def _scores(
@@ -138,10 +139,11 @@ def _checked(name: str, score: Score, sample: Output) -> Score:
     """A user's score as a float32 tensor. One that leaves torch, for NumPy say, is given an output it can convert."""
 
     def call(output: Output) -> Tensor:
+        output = replace(output, raw=tree_map_only(Tensor, _full_precision, output.raw))
         try:
             values = score(output)
         except RuntimeError:
-            values = score(replace(output.map(torch.Tensor.detach), raw=output.raw))
+            values = score(replace(output.map(Tensor.detach), raw=tree_map_only(Tensor, Tensor.detach, output.raw)))
         return torch.as_tensor(values, device=output.logits.device).float().reshape(len(output.logits))
 
     try:
@@ -156,6 +158,10 @@ def _checked(name: str, score: Score, sample: Output) -> Score:
     return call
 
 
+def _full_precision(values: Tensor) -> Tensor:
+    return values.float() if values.dtype == torch.bfloat16 else values
+
+
 def _alarm_levels(
     scores: dict[str, np.ndarray], validation: dict[str, np.ndarray] | None, seed: int
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
@@ -164,8 +170,7 @@ def _alarm_levels(
     for name, values in scores.items():
         fold = np.random.default_rng(seed).permutation(len(values)) % 2
         others = [validation[name]] * 2 if validation else [values[fold == 1], values[fold == 0]]
-        thresholds[name] = np.float32([alarm_threshold(clean) for clean in others])[fold]
-        floors[name] = np.float32([np.quantile(clean, _FLOOR_QUANTILE) if len(clean) else np.inf for clean in others])[
-            fold
-        ]
+        thresholds[name] = np.array([alarm_threshold(clean) for clean in others], np.float32)[fold]
+        lowest = [np.quantile(clean, _FLOOR_QUANTILE) if len(clean) else np.inf for clean in others]
+        floors[name] = np.array(lowest, np.float32)[fold]
     return thresholds, floors

@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from robust_cusp.errors import InputError
+from robust_cusp.models.batch_size import default_batch_size
 from robust_cusp.models.network import Network
 from robust_cusp.models.output import Output
+from robust_cusp.models.squashing import SquashRecorder
 
 T = TypeVar("T")
 JUDGED_DRAWS = 33
-_VALUES_PER_BATCH = {"cpu": 100_000, "mps": 2_000_000, "cuda": 8_000_000}
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Classifier:
         for submodule in self.module.modules():
             submodule.training = False
         if isinstance(self.module, Network):  # the same arithmetic, faster; users' models may rely on the usual layout
-            self.module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.module.to(memory_format=torch.channels_last)
         self.device, self.batch_size = device, batch_size
         self.gives_probabilities = False
         self.is_random = False
@@ -60,7 +60,7 @@ class Classifier:
         inputs = images.clone(memory_format=torch.contiguous_format)
         if not self.gives_probabilities:
             return _as_output((module or self.module)(inputs), images)
-        with _SquashRecorder() as recorder:
+        with SquashRecorder() as recorder:
             raw = (module or self.module)(inputs)
         return _as_output(raw, images, recorder.logarithm)
 
@@ -84,7 +84,7 @@ class Classifier:
     def in_batches(self, images: Tensor, work: Callable[[slice], T], draws: int = 1) -> list[T]:
         """Call `work` on consecutive rows. When the device runs out of memory, halve the batch and go on."""
         if self.batch_size is None:
-            self.batch_size = min(1024, max(4, _VALUES_PER_BATCH.get(self.device.type, 100_000) // images[0].numel()))
+            self.batch_size = default_batch_size(self.module, images)
         results, start = [], 0
         while start < len(images):
             left = len(images) - start
@@ -139,28 +139,3 @@ def _as_output(raw: Any, images: Tensor, logarithm: Callable[[Tensor], Tensor] |
     if logits.shape[1] == 1:
         logits = functional.pad(logits, (1, 0))
     return Output(logits, images=images, raw=raw)
-
-
-class _SquashRecorder(TorchFunctionMode):
-    """Remembers what went into the last softmax or sigmoid: the logarithm of its result is lost once that
-    underflows."""
-
-    before: Tensor | None = None
-    after: Tensor | None = None
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if args and getattr(function, "__name__", "").split(".")[0] in ("softmax", "_softmax", "sigmoid"):
-            self.before, self.after = args[0], result
-        return result
-
-    def logarithm(self, probabilities: Tensor) -> Tensor:
-        if (
-            self.before is not None
-            and self.after is not None
-            and torch.equal(self.after.flatten(), probabilities.flatten())
-        ):
-            return self.before.reshape(probabilities.shape)
-        tiny = torch.finfo(torch.float32).tiny
-        is_binary = probabilities.ndim == 1 or probabilities.shape[1:] == (1,)
-        return (probabilities + tiny).log() - ((1 - probabilities + tiny).log() if is_binary else 0)

@@ -2,52 +2,89 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
+from torch.utils._pytree import tree_leaves
 
 from robust_cusp.hardware import has_native_bf16
 from robust_cusp.models.backbones import PreActResNet18
 from robust_cusp.models.network import Network
+from robust_cusp.models.output import Output
 
 StandIn = Callable[[Tensor], Any]
 
 
-def stand_ins(module: nn.Module, device: torch.device) -> Iterator[tuple[str, StandIn]]:
-    """Candidates by name, fastest first. Each may fail or mislead on a given model, so the caller probes it."""
-    for bf16 in (True, False) if has_native_bf16(device) else (False,):
-        yield "bf16" if bf16 else "float32", _stand_in(module, device, bf16)
+def stand_ins(module: nn.Module, images: Tensor) -> Iterator[tuple[str, Callable[[], StandIn]]]:
+    """Ways to build one, by name, fastest first. Each may fail or mislead on a given model, so the caller probes it."""
+    for bf16 in (True, False) if has_native_bf16(images.device) else (False,):
+        yield "bf16" if bf16 else "float32", partial(_stand_in, module, images[:1], bf16)
 
 
-def _stand_in(module: nn.Module, device: torch.device, bf16: bool) -> StandIn:
+def _stand_in(module: nn.Module, image: Tensor, bf16: bool) -> StandIn:
     fast = copy.deepcopy(module)
-    if isinstance(fast, Network) and isinstance(fast.backbone, PreActResNet18):
-        return _fast_network(fast, fast.backbone, bf16)
+    fold_batch_norms(fast, image)
+    fast.to(memory_format=torch.channels_last)
+    if bf16 and isinstance(fast, Network) and isinstance(fast.backbone, PreActResNet18):
+        # The stem stays float32: bf16 pixels are coarser than a small step.
+        _convolutions_to_bf16(fast.backbone.blocks)
+        fast.backbone.stem.register_forward_hook(lambda _, inputs, maps: maps.bfloat16())
+        return fast
     return _ChannelsLast(fast, bf16)
 
 
-def _fast_network(network: Network, backbone: PreActResNet18, bf16: bool) -> StandIn:
-    blocks: Any = backbone.blocks
-    for block in blocks:
-        block.conv1, block.norm2 = fuse_conv_bn_eval(block.conv1, block.norm2), nn.Identity()
-    backbone.blocks.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if bf16:
-        # The stem stays float32: bf16 pixels are coarser than a small step.
-        for layer in backbone.blocks.modules():
-            if isinstance(layer, nn.Conv2d):
-                layer.bfloat16()
-        backbone.stem.register_forward_hook(
-            lambda _, inputs, maps: maps.to(torch.bfloat16, memory_format=torch.channels_last)
+@torch.no_grad()
+def fold_batch_norms(module: nn.Module, image: Tensor) -> None:
+    """Fold each batch norm into the convolution that feeds it, wherever that leaves the output as it was."""
+
+    def logits() -> Tensor:
+        raw = module(image.clone())
+        return (
+            raw.logits
+            if isinstance(raw, Output)
+            else next(leaf for leaf in tree_leaves(raw) if isinstance(leaf, Tensor))
         )
-    return network
+
+    made: list[tuple[str, Tensor]] = []
+    taken: list[tuple[str, Tensor]] = []
+    hooks = []
+    for name, layer in module.named_modules():
+        if type(layer) is nn.Conv2d:
+            hooks.append(layer.register_forward_hook(lambda _, inputs, maps, name=name: made.append((name, maps))))
+        elif type(layer) is nn.BatchNorm2d and layer.track_running_stats:
+            hooks.append(layer.register_forward_pre_hook(lambda _, inputs, name=name: taken.append((name, inputs[0]))))
+    expected = logits()
+    for hook in hooks:
+        hook.remove()
+
+    for conv_name, norm_name in {conv: norm for conv, maps in made for norm, inputs in taken if inputs is maps}.items():
+        conv: Any = module.get_submodule(conv_name)
+        norm: Any = module.get_submodule(norm_name)
+        if isinstance(norm, nn.Identity):  # one batch norm that serves two convolutions
+            continue
+        module.set_submodule(conv_name, fuse_conv_bn_eval(conv, norm))
+        module.set_submodule(norm_name, nn.Identity())
+        # A skip connection may have used the convolution's output too.
+        if not torch.allclose(logits(), expected, rtol=0, atol=1e-4 * float(expected.abs().max())):
+            module.set_submodule(conv_name, conv)
+            module.set_submodule(norm_name, norm)
+
+
+def _convolutions_to_bf16(module: nn.Module) -> None:
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.bfloat16()
 
 
 class _ChannelsLast(nn.Module):
     def __init__(self, module: nn.Module, bf16: bool) -> None:
         super().__init__()
-        self.module, self.bf16 = module.to(memory_format=torch.channels_last), bf16  # type: ignore[call-overload]
+        self.module, self.bf16 = module, bf16
+        if bf16:  # once, where autocast would do it in every pass
+            _convolutions_to_bf16(module)
 
     def forward(self, images: Tensor) -> Any:
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bf16):

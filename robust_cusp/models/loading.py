@@ -16,6 +16,7 @@ from robust_cusp.models.hubs import load_from_hub
 from robust_cusp.models.saving import SavedModel, load_model
 from robust_cusp.models.user_code import import_function
 from robust_cusp.models.weights import load_weights, read_weights
+from robust_cusp.storage import with_tuples
 
 HUBS = ("timm", "torchvision")
 
@@ -45,10 +46,7 @@ class LoadedModel:
 
     @classmethod
     def from_saved(cls, name: str, source: str, saved: SavedModel) -> "LoadedModel":
-        steps = {
-            key: tuple(value) if isinstance(value, list) else value
-            for key, value in saved.training["preprocessing"].items()
-        }
+        steps = with_tuples(saved.training["preprocessing"])
         architecture = saved.network.architecture
         preprocessing = replace(Preprocessing(**steps), channels=architecture.image_shape[0])
         return cls(name, source, saved.network, (), (), preprocessing, architecture.class_names, None, saved.training)

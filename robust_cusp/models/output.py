@@ -1,5 +1,6 @@
 """What one forward pass gives every score."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -36,3 +37,7 @@ class Output:
         """Apply `change` to each tensor that has a row for each image."""
         values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "patterns"}
         return replace(self, **{name: change(value) for name, value in values.items() if isinstance(value, Tensor)})
+
+
+Score = Callable[[Output], Tensor]
+"""One number for each image, larger when more suspicious."""

@@ -13,7 +13,7 @@ from torch import nn
 
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.models.network import Architecture, Network
-from robust_cusp.storage import atomically, write_json
+from robust_cusp.storage import atomically, with_tuples, write_json
 
 FORMAT_VERSION = 1
 
@@ -57,10 +57,7 @@ def load_model(folder: Path) -> SavedModel:
         description = json.loads((folder / "model.json").read_text(encoding="utf-8-sig"))
         if description["format_version"] > FORMAT_VERSION:
             raise InputError(f"{folder} was saved by a newer robust-cusp. Upgrade robust-cusp to open it.")
-        fields = description["architecture"].items()
-        architecture = Architecture(
-            **{key: tuple(value) if isinstance(value, list) else value for key, value in fields}
-        )
+        architecture = Architecture(**with_tuples(description["architecture"]))
         with torch.random.fork_rng(devices=[]):
             network = Network(architecture)
         network.load_state_dict(load_file(folder / "weights.safetensors"))

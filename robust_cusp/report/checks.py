@@ -6,8 +6,8 @@ from robust_cusp.report.wording import Finding
 from robust_cusp.results import Sweep
 
 _TRUST_WORST_CASE = (
-    "The worst-case attack was run with more gradient-free search. Rely on it: single gradient attacks overstate "
-    "this model's robustness."
+    "The worst-case attack was run, which turns to gradient-free search where gradients fail. Rely on it: single "
+    "gradient attacks overstate this model's robustness."
 )
 # Id: what a pass means, severity of a failure, and the action taken.
 CHECKS = {
@@ -75,10 +75,6 @@ def check_results(sweep: Sweep, name: str) -> list[CheckResult]:
     """The probes made before the sweep, completed by what the sweep itself showed."""
     model = sweep.models[name]
     seen, counts = dict(model["checks"]), model["counts"]
-    if counts["non_finite_gradients"]:
-        seen["non-finite-gradients"] = f"{counts['non_finite_gradients']:,} gradients were NaN or infinite."
-    if counts["zero_gradients"] and seen["zero-gradients"]:
-        seen["zero-gradients"] += f" In all, {counts['zero_gradients']:,} gradients were zero."
     breaks = sweep.breaks[(sweep.breaks["model"] == name) & (sweep.breaks["breaking_eps"] > 0)]
     by_search = int(breaks["broken_by"].isin(["square", "finite-differences", "other-image"]).sum())
     if "worst-case" in model["attacks"] and by_search > max(1, _NOTABLE_SHARE * len(breaks)):
@@ -92,8 +88,10 @@ def check_results(sweep: Sweep, name: str) -> list[CheckResult]:
             f"The loss was still rising at the last step: {late} more attacks succeeded after it." if rising else None
         )
     if model["targets"]:
-        flat = ", ".join(model["gradient_free_scores"])
-        seen["score-without-gradient"] = f"The score {flat} has no gradient." if flat else None
+        flat = ", ".join(model["flat_scores"])
+        seen["score-without-gradient"] = (
+            f"The score {flat} has no gradient on some or all flagged images." if flat else None
+        )
     invalid = counts["rejected"] + counts["non_finite_outputs"]
     seen["invalid-results"] = f"{invalid:,} attack results were out of range or gave NaN." if invalid else None
     return [CheckResult(check, title, seen[check]) for check, (title, _, _) in CHECKS.items() if check in seen]

@@ -50,7 +50,7 @@ def classes_plate(sweep: Sweep) -> Plate:
             places, table["accuracy"], color=colour, xerr=spread, error_kw={"linewidth": 0.8, "ecolor": style.GREY}
         )
         axes.set_yticks(places, [style.text(name, 20) for name in table["name"]])
-        axes.set(xlim=(0, 1), xlabel=f"Accuracy at {budget(sweep.main_norm, weak.eps)}", title=style.text(model))
+        axes.set(xlim=(0, 1), xlabel=f"Accuracy at {budget(sweep.norm, weak.eps)}", title=style.text(model))
         axes.xaxis.set_major_formatter(style.PercentFormatter(1))
         axes.invert_yaxis()
         axes.grid(False, axis="y")

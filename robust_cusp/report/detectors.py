@@ -41,6 +41,11 @@ def detector_verdicts(sweep: Sweep) -> list[DetectorVerdict]:
         for score in facts["scores"]:
             aimed = score in facts["targets"]
             answer, reason = _answer(adaptive_rows(sweep, model, score), score, aimed, sweep.settings["norm"])
+            if answer == "yes" and score in facts["flat_scores"]:
+                answer, reason = (
+                    "undecided",
+                    "It caught the attacks, but it has no gradient, so they could hardly aim at it.",
+                )
             thresholds = clean[f"{score}_threshold"]
             shown = " or ".join(f"{value:.3g}" for value in sorted(thresholds.unique()))
             verdicts.append(

@@ -47,7 +47,7 @@ def _gate(name: str, model: str, measure: str, value: float, limit: float, passe
 
 
 def _robustness(sweep: Sweep) -> Iterator[Finding]:
-    accuracy, norm = sweep.accuracy, sweep.main_norm
+    accuracy, norm = sweep.accuracy, sweep.norm
     for model in sweep.models:
         own = accuracy[accuracy["model"] == model]
         clean, curve = own[own["attack"] == "clean"].iloc[0], sweep.envelope[sweep.envelope["model"] == model]

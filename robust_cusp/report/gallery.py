@@ -38,7 +38,7 @@ def gallery_plate(sweep: Sweep) -> Plate:
             pictures = {"image": entry["images"][row], "change": 0.5 + change / (2 * max(np.abs(change).max(), 1e-9))}
             pictures |= {part: entry[f"{part}s"][row] for part in cusp_parts}
             for axes, part in zip(panels, parts, strict=True):
-                style.picture(axes, pictures[part], **({"cmap": "RdBu_r"} if part == "change" else {}))
+                style.picture(axes, pictures[part], "RdBu_r" if part == "change" else "gray")
                 if row == 0:
                     axes.set_title({"change": "perturbation", "pattern": "expected"}.get(part, part), fontsize=8)
             right, value = entry["predictions"][row] == entry["labels"][row], entry["scores"][row]

@@ -1,6 +1,7 @@
 """Scores of clean and attacked images at one epsilon."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import seaborn as sns
@@ -71,7 +72,10 @@ def distributions_plate(sweep: Sweep, columns: list[list[Cell]]) -> Plate:
             axes.set(xlabel=f"{style.text(cell.model)}: {name}", ylabel="Share of images" if axes is row[0] else "")
     for axes, column in zip(panels[0], columns, strict=True):
         axes.set_title(column[0].title)
-    entries = {"clean": {"color": "#bbbbbb", "linewidth": 6}, "alarm threshold": {"color": "black", "linestyle": "--"}}
+    entries: dict[str, dict[str, Any]] = {
+        "clean": {"color": "#bbbbbb", "linewidth": 6},
+        "alarm threshold": {"color": "black", "linestyle": "--"},
+    }
     style.legend(figure, entries | {f"attacked {model}": {"color": colour} for model, colour in colours.items()})
     caption = "Successful attacks against all clean images. Only scores to the right of the threshold raise the alarm."
     return Plate(figure, "Clean and attacked scores", caption)

@@ -103,9 +103,9 @@ def chance_line(axes: Axes) -> None:
     )
 
 
-def picture(axes: Axes, image: np.ndarray, **options: Any) -> None:
+def picture(axes: Axes, image: np.ndarray, colour_map: str = "gray") -> None:
     """Draw a (C, H, W) image with pixels in [0, 1]."""
     pixels = image.astype(np.float32).transpose(1, 2, 0) if len(image) == 3 else image[0].astype(np.float32)
-    axes.imshow(pixels, **({"cmap": "gray", "vmin": 0, "vmax": 1, "interpolation": "nearest"} | options))
+    axes.imshow(pixels, cmap=colour_map, vmin=0, vmax=1, interpolation="nearest")
     axes.set(xticks=[], yticks=[])
     axes.spines[:].set_visible(False)

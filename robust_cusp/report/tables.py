@@ -1,5 +1,6 @@
 """The compact tables that the terminal, the page and the Markdown summary share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,12 +43,10 @@ def accuracy_table(sweep: Sweep, most: int = 8) -> Table:
 
 def detection_table(sweep: Sweep, most: int = 8) -> Table:
     """The naive figure beside the adaptive one. The naive attack is the first in the run's norm."""
-    alarms = sweep.alarms[
-        (sweep.alarms["norm"] == sweep.main_norm) & sweep.alarms["eps"].isin(shown_epsilons(sweep, most))
-    ]
+    alarms = sweep.alarms[(sweep.alarms["norm"] == sweep.norm) & sweep.alarms["eps"].isin(shown_epsilons(sweep, most))]
     naive = [name for name in alarms["attack"].unique() if name != "adaptive"]
     attacks = naive[:1] + ["adaptive"] * bool((alarms["attack"] == "adaptive").any())
-    measures = {
+    measures: dict[str, tuple[str, Callable[[float], str]]] = {
         "auroc": ("AUROC", decimal),
         "tpr_at_5fpr": ("Caught", percent),
         "undetected_error": ("Unflagged", percent),
@@ -64,7 +63,7 @@ def detection_table(sweep: Sweep, most: int = 8) -> Table:
     header = [
         "Model",
         "Score",
-        f"ε ({NORM_NAMES[sweep.main_norm]})",
+        f"ε ({NORM_NAMES[sweep.norm]})",
         *(f"{label} {attack}" for label, _ in measures.values() for attack in attacks),
     ]
     return Table("Detection: AUROC, share caught at 5% false alarms, and share wrong and unflagged", header, rows, 2)
@@ -88,7 +87,7 @@ def review_table(sweep: Sweep, most: int = 12) -> Table:
             rows.append([model, format_eps(eps), *cells, with_interval(unflagged, "undetected_error")])
     header = [
         "Model",
-        f"ε ({NORM_NAMES[sweep.main_norm]})",
+        f"ε ({NORM_NAMES[sweep.norm]})",
         "Worst-case accuracy",
         "With 8-bit images",
         "Wrong and unflagged",

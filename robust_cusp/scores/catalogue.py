@@ -9,8 +9,8 @@ from torch import Tensor
 from robust_cusp.data.split import Split
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.network import Network
-from robust_cusp.models.output import Output
-from robust_cusp.scores import Score, direct, features, learned, probing
+from robust_cusp.models.output import Output, Score
+from robust_cusp.scores import direct, features, learned, probing
 
 FITTED_ON = 10_000
 """The most training images whose features a score keeps."""

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from robust_cusp.models.output import Output
-from robust_cusp.scores import Score
+from robust_cusp.models.output import Output, Score
 
 
 def _relative_to_prediction(output: Output) -> Tensor:

@@ -5,8 +5,7 @@ from torch import Tensor, nn
 
 from robust_cusp.fitting import fit_small
 from robust_cusp.hardware import private_randomness
-from robust_cusp.models.output import Output
-from robust_cusp.scores import Score
+from robust_cusp.models.output import Output, Score
 
 _PCA_VARIANCE = 0.95
 _CERTIFICATES = 32

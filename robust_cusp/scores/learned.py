@@ -6,8 +6,7 @@ from torch.nn import functional
 
 from robust_cusp.fitting import fit_small
 from robust_cusp.hardware import private_randomness
-from robust_cusp.models.output import Output
-from robust_cusp.scores import Score
+from robust_cusp.models.output import Output, Score
 from robust_cusp.scores.direct import cusp_mse
 
 FOCAL_GAMMA = 2

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from robust_cusp.models.classifier import Classifier
-from robust_cusp.models.output import Output
-from robust_cusp.scores import Score
+from robust_cusp.models.output import Output, Score
 from robust_cusp.scores.direct import max_softmax
 
 ODIN_TEMPERATURE = 1000.0

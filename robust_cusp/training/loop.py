@@ -55,7 +55,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.device = self.data.images.device
-        self.network.to(self.device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network.to(self.device).to(memory_format=torch.channels_last)
         if self.network.confidence is not None:
             self.network.confidence.requires_grad_(False)
         self.weights = [weight for weight in self.network.parameters() if weight.requires_grad]

@@ -1,0 +1,27 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from robust_cusp.cli.options import OPTIONS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "reports" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_python_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": __name__}
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL):
+        exec(example, namespace)
+    assert (tmp_path / "accuracy.png").exists() and (tmp_path / "my-review" / "report.html").exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_and_options_exist(page):
+    text = page.read_text()
+    assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
+    commands = " ".join(
+        re.findall(r"robust[-_]cusp (?:attack|review|train|experiment)[^`\n]*", text.replace("\\\n", ""))
+    )
+    assert {name.replace("-", "_") for name in re.findall(r" --([a-z-]+)", commands)} <= OPTIONS.keys()
