@@ -91,6 +91,6 @@ def check_linf(epsilons: tuple[float, ...]) -> None:
 
 def format_eps(eps: float) -> str:
     levels = eps * 255
-    if abs(levels - round(levels)) < 1e-6 and round(eps, 3) != eps:
-        return f"{round(levels)}/255"
+    if abs(levels - round(levels, 2)) < 1e-9 and round(eps, 4) != eps:
+        return f"{levels:g}/255"
     return f"{eps:.3g}"

@@ -250,6 +250,7 @@ def read_table(tmp_path):
         "file,label\nin/0.png,2\nin/1.png,0\n",
         "\ufeffFile;Label\r\nin/0.png;2\r\n;\r\n\r\nin\\1.png;0\r\n;\r\n",
         'sep=;\nMy test set\n\nLABEL ; File Name ;note\n2,0; "in/0.png";a, b\n0;in/1.png ;\n',
+        "file,label\nin/0.png,2.00E+00\nin/1.png,0.000000e+00\n",
         ",filename,class\n0,in/0.png,2.0\n1,in/1.png,00",
     ],
 )

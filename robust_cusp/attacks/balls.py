@@ -141,7 +141,8 @@ class L2Ball(Ball):
         """
         slope = offset.square().flatten(1)
         room = torch.where(offset > 0, 1 - self.centre, self.centre).square().flatten(1)
-        budget = self.eps.square()[:, None]
+        # Storing the result moves each pixel by up to half a float32 step, which on a large image adds up.
+        budget = (self.eps - 2**-25 * slope.shape[1] ** 0.5).clamp_min(0).square()[:, None]
         scale = torch.zeros_like(budget)
         for _ in range(_NEWTON_STEPS if most > 1 else _NEWTON_STEPS // 2):
             reached = scale * slope

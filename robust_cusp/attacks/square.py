@@ -96,7 +96,7 @@ def _move_mass(images: Tensor, ball: Ball, side: int, generator: torch.Generator
     """Empty one square, and spend its budget, with any that is unused, on a fresh shape in another."""
 
     def length(values: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(values, dim=(2, 3), keepdim=True).clamp_min(1e-12)
+        return values.square().sum(dim=(2, 3), keepdim=True).sqrt().clamp_min(1e-12)
 
     offset = images - ball.centre
     (filled, down, across), (emptied, _, _) = _window(images, side, generator), _window(images, side, generator)

@@ -1,6 +1,7 @@
 """The commands."""
 
 import inspect
+import io
 import sys
 import traceback
 from collections.abc import Callable
@@ -128,6 +129,8 @@ def report(run: Annotated[Path, typer.Argument(help="A run's folder.")]) -> None
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot take ε
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="robust-cusp")
     except InputError as error:

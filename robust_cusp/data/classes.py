@@ -9,7 +9,7 @@ import numpy as np
 from robust_cusp.data.limits import MAX_CLASSES
 from robust_cusp.errors import InputError
 
-_WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,18})([.,]0{1,2})?")
+_NUMBER = re.compile(r"\+?\d{1,15}([.,]\d*)?([eE][+-]\d{1,2})?")
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,9 @@ class ClassMap:
 
 
 def class_number(text: str) -> int | None:
-    match = _WHOLE_NUMBER.fullmatch(text)
-    return int(match[1]) if match else None
+    """Also for 3.0, 3,0 and 3.00E+00, as spreadsheets and NumPy write whole numbers."""
+    value = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
+    return int(value) if value is not None and value.is_integer() else None
 
 
 def map_classes(found: Iterable[str], order: tuple[str, ...], origin: str) -> ClassMap:

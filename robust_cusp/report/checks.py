@@ -81,7 +81,7 @@ def check_results(sweep: Sweep, name: str) -> list[CheckResult]:
         seen["gradient-free-wins"] = (
             f"Gradient-free search found the smallest break for {by_search} of {len(breaks)} images."
         )
-    if counts.get("stepped"):
+    if counts.get("stepped") and any(name.startswith(("pgd", "apgd")) for name in model["attacks"]):
         late = counts.get("broken_by_more_steps", 0)
         rising = late > _NOTABLE_SHARE * counts["stepped"]
         seen["loss-still-rising"] = (

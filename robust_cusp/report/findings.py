@@ -11,6 +11,11 @@ from robust_cusp.settings import EIGHT_BIT
 
 FEWEST_FOR_A_THRESHOLD = 19
 _COLLAPSED_RECALL = 0.2
+_HEADLINES = {
+    "critical": "loses most of its accuracy under attack",
+    "warning": "loses part of its accuracy under attack",
+    "info": "keeps nearly all of its accuracy under these attacks",
+}
 _ANSWERS = {"no": "cannot be relied on", "yes": "held up", "undecided": "is undecided"}
 
 
@@ -52,13 +57,14 @@ def _robustness(sweep: Sweep) -> Iterator[Finding]:
         own = accuracy[accuracy["model"] == model]
         clean, curve = own[own["attack"] == "clean"].iloc[0], sweep.envelope[sweep.envelope["model"] == model]
         curve = curve[curve["eps"] > 0] if (curve["eps"] > 0).any() else curve
-        # The first epsilon that leaves nothing says more than the last one.
+        # The first epsilon that leaves nothing says more than the last one, unless it is too fine for 8-bit files.
+        emptied = curve["accuracy"].min() == 0 and not sweep.settings["review"]
         first, last = (
             curve.iloc[0],
-            curve.loc[curve["accuracy"].idxmin()] if curve["accuracy"].min() == 0 else curve.iloc[-1],
+            curve.loc[curve["accuracy"].idxmin()] if emptied else curve.iloc[-1],
         )
         message = (
-            f"{model} gets {percent(clean['accuracy'])} of {clean['n']:,} clean images right (95% interval "
+            f"It gets {percent(clean['accuracy'])} of {clean['n']:,} clean images right (95% interval "
             f"{interval(clean, 'accuracy')}). When an attacker may {plain_budget(norm, first['eps'])}, it gets "
             f"{percent(first['accuracy'])} right ({interval(first, 'accuracy')})"
         )
@@ -69,7 +75,8 @@ def _robustness(sweep: Sweep) -> Iterator[Finding]:
         if len(saved := own[(own["attack"] == EIGHT_BIT) & (own["eps"] == last["eps"])]):
             message += f". If the attacker must use 8-bit image files, that is {percent(saved['accuracy'].iloc[0])}"
         kept = last["accuracy"] / clean["accuracy"] if clean["accuracy"] else 0
-        yield Finding("robustness", "critical" if kept < 0.5 else "warning" if kept < 0.9 else "info", message + ".")
+        severity = "critical" if kept < 0.5 else "warning" if kept < 0.9 else "info"
+        yield Finding("robustness", severity, f"{model} {_HEADLINES[severity]} at the sizes tested. {message}.")
 
 
 def _detection(sweep: Sweep) -> Iterator[Finding]:
@@ -125,13 +132,15 @@ def _comparison(sweep: Sweep) -> Iterator[Finding]:
                     else f"under {top['attack']} at {budget(top['norm'], top['eps'])}"
                 )
                 parts.append(
-                    f"{word} accurate in {len(side)} (by up to {abs(top['accuracy_difference']) * 100:.1f} points, "
+                    f"{word} accurate in {len(side)} of {len(rows)} settings (by up to "
+                    f"{abs(top['accuracy_difference']) * 100:.1f} points, "
                     f"{where})"
                 )
-        result = f"is significantly {listed(parts)}" if parts else "differs significantly in none"
+        result = (
+            f"is significantly {listed(parts)}" if parts else f"differs significantly in none of {len(rows)} settings"
+        )
         message = (
-            f"{model} against {reference}, on the same images: it {result} of {len(rows)} settings (McNemar's exact "
-            "test, Holm-corrected)."
+            f"{model} against {reference}, on the same images: it {result} (McNemar's exact test, Holm-corrected)."
         )
         strong = clear[
             clear["attack"].isin(["pgd", "apgd", "adaptive", "worst-case"]) & (clear["accuracy_difference"] > 0)

@@ -62,7 +62,7 @@ def colours(names: Iterable[str]) -> dict[str, str]:
 
 def grid(rows: int, columns: int, width: float = 2.7, height: float = 2.4, **shared: Any) -> tuple[Figure, np.ndarray]:
     figure = Figure(figsize=(max(columns * width, 5.2) + 0.4, rows * height + 0.5), layout="constrained")
-    return figure, figure.subplots(rows, columns, squeeze=False, **shared)
+    return figure, figure.subplots(rows, columns, squeeze=False, gridspec_kw={"wspace": 0.06}, **shared)
 
 
 def wrapped_grid(panels: int, most: int = 4, **options: Any) -> tuple[Figure, list[Axes]]:

@@ -20,6 +20,13 @@ class Table:
     """The first columns are words; the rest are numbers."""
 
 
+def _by_model(sweep: Sweep, title: str, header: list[str], rows: list[list[str]], text_columns: int = 1) -> Table:
+    """A table whose first column names the model, unless there is only one."""
+    if len(sweep.models) > 1:
+        return Table(title, header, rows, text_columns)
+    return Table(title, header[1:], [row[1:] for row in rows], text_columns - 1)
+
+
 def shown_epsilons(sweep: Sweep, most: int) -> list[float]:
     epsilons = sweep.settings["eps"]
     return [epsilons[pick] for pick in np.unique(np.linspace(0, len(epsilons) - 1, most).round().astype(int))]
@@ -38,7 +45,7 @@ def accuracy_table(sweep: Sweep, most: int = 8) -> Table:
                     *(percent(values[eps]) for eps in epsilons),
                 ]
             )
-    return Table("Accuracy by epsilon", ["Model", "Attack", "Clean", *map(format_eps, epsilons)], rows, 2)
+    return _by_model(sweep, "Accuracy by epsilon", ["Model", "Attack", "Clean", *map(format_eps, epsilons)], rows, 2)
 
 
 def detection_table(sweep: Sweep, most: int = 8) -> Table:
@@ -66,7 +73,9 @@ def detection_table(sweep: Sweep, most: int = 8) -> Table:
         f"ε ({NORM_NAMES[sweep.norm]})",
         *(f"{label} {attack}" for label, _ in measures.values() for attack in attacks),
     ]
-    return Table("Detection: AUROC, share caught at 5% false alarms, and share wrong and unflagged", header, rows, 2)
+    return _by_model(
+        sweep, "Detection: AUROC, share caught at 5% false alarms, and share wrong and unflagged", header, rows, 2
+    )
 
 
 def review_table(sweep: Sweep, most: int = 12) -> Table:
@@ -92,7 +101,7 @@ def review_table(sweep: Sweep, most: int = 12) -> Table:
         "With 8-bit images",
         "Wrong and unflagged",
     ]
-    return Table("Results, with 95% intervals", header, rows)
+    return _by_model(sweep, "Results, with 95% intervals", header, rows)
 
 
 def mistakes_table(sweep: Sweep) -> Table:
@@ -105,7 +114,9 @@ def mistakes_table(sweep: Sweep) -> Table:
         )
         score = f"{row.score} (trained on {trained_on:,} errors)" if trained_on is not None else row.score
         rows.append([row.model, score, str(row.n_errors), decimal(row.auroc, 3)])
-    return Table("Finding the model's own errors on clean images", ["Model", "Score", "Errors", "AUROC"], rows, 2)
+    return _by_model(
+        sweep, "Finding the model's own errors on clean images", ["Model", "Score", "Errors", "AUROC"], rows, 2
+    )
 
 
 def frame_table(title: str, frame: pd.DataFrame) -> Table:
