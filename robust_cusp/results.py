@@ -121,6 +121,8 @@ class Sweep:
             is_wrong(self.samples) & self.samples["norm"].isin([self.norm])
             | is_wrong(self.samples) & (self.samples["attack"] == "clean")
         ]
+        # The worst-case search goes first among equals: it knows which attack was really needed.
+        rows = rows.iloc[np.argsort(rows["attack"].to_numpy() != "worst-case", kind="stable")]
         rows = rows.assign(broken_by=rows["broken_by"].astype(object).fillna(rows["attack"].astype(object)))
         first = rows.sort_values("eps", kind="stable").drop_duplicates(["model", "index"])
         everyone = self.samples.loc[self.samples["attack"] == "clean", ["model", "index", "label"]]

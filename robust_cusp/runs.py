@@ -160,6 +160,8 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 def read_run(folder: Path) -> Sweep | Study:
     record = read_record(folder)
+    if record.get("kind") == "train":
+        raise InputError(f"{folder} holds trained models, not results. Attack one with --model {folder}/METHOD.")
     try:
         with (folder / "gallery.npz").open("rb") as file, np.load(file) as archive:
             gallery = dict(archive)

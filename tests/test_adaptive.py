@@ -48,7 +48,7 @@ def test_finds_the_known_answer(classes, differentiable):
     )
     found = result.detection.query("score == 'watch'").set_index("attack")["undetected_error"]
     assert found["pgd"] < truth - 0.1 and truth < 1
-    assert truth - (1e-9 if differentiable else 0.15) <= found["adaptive"] <= truth + 1e-9
+    assert found["adaptive"] == pytest.approx(truth)
     assert ("score-without-gradient" in finding_ids(result)) != differentiable
 
 
@@ -105,14 +105,24 @@ def test_a_detector_that_saturates_is_no_stronger_for_it():
     assert found[1]["undetected_error"].iloc[-1] == pytest.approx(found[0]["undetected_error"].iloc[-1], abs=0.02)
 
 
-def test_a_yes_or_no_detector_is_never_said_to_hold():
+def test_a_detector_without_a_gradient_is_never_said_to_hold():
     model, images, labels = linear(count=200)
 
-    def off_the_grid(output):
-        levels = output.images.flatten(1) * 255
-        return ((levels - levels.round()).abs().amax(dim=1) > 0.01).float()
+    def unseen(output):
+        return (torch.cdist(output.images.flatten(1), images.flatten(1), p=torch.inf).amin(dim=1) > 0).float()
 
     result = robust_cusp.sweep(
-        model, (images, labels), 0.11, attacks="adaptive", effort="quick", scores={"grid": off_the_grid}
+        model, (images, labels), 0.11, attacks="adaptive", effort="quick", scores={"unseen": unseen}
     )
-    assert any("grid is undecided" in finding["message"] for finding in result.findings)
+    assert any("unseen is undecided" in finding["message"] for finding in result.findings)
+
+
+def test_a_detector_gets_no_credit_for_attacks_that_8_bit_files_would_hide():
+    model, images, labels = linear(classes=4)
+
+    def off_the_grid(output):
+        return (output.images * 255 - (output.images * 255).round()).abs().flatten(1).mean(dim=1)
+
+    result = robust_cusp.review(model, (images, labels), "8/255,26/255", effort="quick", scores={"grid": off_the_grid})
+    unflagged = result.detection.query("score == 'grid'")["undetected_error"].to_numpy()
+    assert (unflagged >= 1 - accuracy(result, "worst-case-8bit") - 1e-9).all()

@@ -80,6 +80,7 @@ def test_the_scale_of_the_logits_changes_nothing(scale):
     [
         lambda z: z.softmax(dim=1),
         lambda z: (1000 * z).softmax(dim=1),
+        lambda z: (50 * z).softmax(dim=1).log_softmax(dim=1),
         lambda z: z.exp() / z.exp().sum(dim=1, keepdim=True),
     ],
 )
@@ -162,7 +163,8 @@ def test_noise_in_the_logits_is_averaged_out():
 
 
 def test_a_sound_model_passes_every_check():
-    assert not any(worst(*linear()).record["models"][0]["checks"].values())
+    result = worst(*linear(count=20), attacks="square,worst-case")
+    assert finding_ids(result) == {"robustness", "upper-bound", "few-images"}
 
 
 def test_the_worst_case_never_rises_while_raw_curves_stay_raw():

@@ -12,6 +12,7 @@ from robust_cusp.attacks.checks import Diagnosis
 from robust_cusp.attacks.evasion import Alarm, blended, selective, unsquashed
 from robust_cusp.attacks.found import Found
 from robust_cusp.attacks.judge import Judge, Verdict
+from robust_cusp.attacks.linear import estimated_gradients
 from robust_cusp.attacks.objectives import Objective, Reading, leads
 from robust_cusp.attacks.rationing import Ration
 from robust_cusp.attacks.search import Search
@@ -83,21 +84,34 @@ class Adaptive:
         self._rationed(self._blend)
         if len(rows := self.everyone[(self._gaps() > 0) & (self._gaps() < _NEARLY)]):
             self._blend(rows, patience=3)
+        self._try_rounding()
         flat = self._flagged_and_flat()
         self.flat_scores += len(flat)
+        if len(flat):
+            self._blend(flat, patience=3, estimate=self._estimated_score_gradient(flat))
         if self.doubted:
             self._rationed(self._square)
-        elif len(flat):
+        elif len(flat := flat[self._gaps()[flat] > 0]):
             self._square(flat)
         return self.best
 
     def _below(self, limit: Tensor) -> Tensor:
         return self.best.wrong & (self.best.scores[self.alarm.name] <= limit)
 
+    def _flagged(self) -> Tensor:
+        return self.everyone[self.best.wrong & ~self._below(self.alarm.threshold)]
+
+    def _try_rounding(self) -> None:
+        """Clean images are 8-bit and attacked ones are not, which a detector may have picked up on."""
+        if len(rows := self._flagged()):
+            rounded = self.ball[rows].snap(self.best.images[rows])
+            if (inside := self.ball[rows].contains(rounded)).any():
+                rows = rows[inside]
+                self._keep_quieter(rows, self.judge(rounded[inside], self.ball[rows], self.labels[rows]))
+
     def _flagged_and_flat(self) -> Tensor:
         """Flagged images at which the score has no gradient: that they stay flagged says little about the detector."""
-        rows = self.everyone[self.best.wrong & ~self._below(self.alarm.threshold)]
-        if not len(rows):
+        if not len(rows := self._flagged()):
             return rows
         score = unsquashed(self.alarm.score)
         objective = Objective(self.exact, lambda output: Reading(value := score(output), value > 0), ())
@@ -157,14 +171,16 @@ class Adaptive:
         self._record(rows, rivals.flatten()[best], found[best])
         return reached
 
-    def _blend(self, rows: Tensor, patience: int = 1) -> None:
-        targets = self.target[rows]
+    def _blend(self, rows: Tensor, patience: int = 1, estimate: Tensor | None = None) -> None:
+        targets, steps = self.target[rows], patience * self.budget.blended_steps
         objective = self._objective(self.exact, rows, targets)
-        self._record(
-            rows,
-            targets,
-            blended(objective, self.alarm, self.point[rows], self.ball[rows], patience * self.budget.blended_steps),
-        )
+        self._record(rows, targets, blended(objective, self.alarm, self.point[rows], self.ball[rows], steps, estimate))
+
+    def _estimated_score_gradient(self, rows: Tensor) -> Tensor:
+        def read(images: Tensor) -> Tensor:
+            return torch.cat(self.exact.classifier.judged(images, self.alarm.score))[:, None]
+
+        return torch.cat(list(estimated_gradients(read, self.ball[rows], self.point[rows], self.budget.queries // 2)))
 
     def _square(self, rows: Tensor) -> None:
         # Random search is too slow to press on to the floor, so here the threshold is the goal.

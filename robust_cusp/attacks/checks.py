@@ -89,6 +89,8 @@ def diagnose(
 def _scaled(search: Search, images: Tensor, labels: Tensor, failed: dict[str, str]) -> Search:
     if search.classifier.gives_probabilities:
         failed["probabilities"] = "The model returns probabilities, not logits."
+    elif search.classifier.hides_logits:
+        failed["probabilities"] = "The model computes its output from probabilities."
     evidence = search.evidence(images).nan_to_num(neginf=torch.nan)
     spreads = evidence.nan_to_num(nan=-torch.inf).amax(dim=1) - evidence.nanmean(dim=1)
     spread = float(spreads.median()) or 1.0

@@ -17,9 +17,11 @@ _POLISHES = ((10, 0.5, 0.0), (30, 2.0, 0.5), (60, 0.5, 0.05))
 _DEEP_MARGIN = 0.25
 
 
-def eight_bit_ledger(search: Search, judge: Judge, floats: Ledger) -> Ledger:
-    """Round each float break. The search stopped at the decision boundary, so many need pushing further first."""
-    ledger = Ledger(floats.clean, floats.labels, floats.norm, floats.grid.tolist())
+def round_breaks(search: Search, judge: Judge, floats: Ledger, ledger: Ledger, wanted: Tensor) -> None:
+    """Fill `ledger` with 8-bit versions of the `wanted` images' float breaks.
+
+    The search stopped at the decision boundary, so many need pushing further before they survive rounding.
+    """
     deep = replace(search.scale_free(), noise=max(search.noise, _DEEP_MARGIN))
 
     def offer(rows: Tensor, images: Tensor, ball: Ball) -> Tensor:
@@ -32,9 +34,9 @@ def eight_bit_ledger(search: Search, judge: Judge, floats: Ledger) -> Ledger:
     radii = torch.floor(floats.grid * 255 + 4e-5) / 255 if floats.norm == "linf" else floats.grid
     for level, radius in enumerate(radii):
         same_room = level > 0 and radius == radii[level - 1]
-        rows = ((floats.level == level if same_room else floats.level <= level) & (ledger.level > level)).nonzero()[
-            :, 0
-        ]
+        rows = (
+            (floats.level == level if same_room else floats.level <= level) & (ledger.level > level) & wanted
+        ).nonzero()[:, 0]
         if len(rows):
             rows = offer(rows, floats.best.images[rows], ledger.ball(rows, level))
         for steps, first_step, softness in _POLISHES:
@@ -46,4 +48,3 @@ def eight_bit_ledger(search: Search, judge: Judge, floats: Ledger) -> Ledger:
                     rows, annealed(objective, usable.project(start), usable, steps, first_step, softness).images, ball
                 )
     floats.offer(torch.arange(len(floats.labels), device=floats.labels.device), ledger.best, "8-bit")
-    return ledger

@@ -80,11 +80,14 @@ def selective(search: Search, alarm: Alarm, labels: Tensor, targets: Tensor) -> 
     return Objective(search, loss, (labels, targets, alarm.threshold, alarm.floor))
 
 
-def blended(objective: Objective, alarm: Alarm, start: Tensor, ball: Ball, steps: int) -> Found:
+def blended(
+    objective: Objective, alarm: Alarm, start: Tensor, ball: Ball, steps: int, estimate: Tensor | None = None
+) -> Found:
     """For goals that pull against each other, where selective steps undo one another.
 
     Each step mixes the two unit gradients. An image's mix leans toward the lead while it is right and toward the score
     while it is wrong, and so settles on the mix that slides along the decision boundary.
+    `estimate` stands in for the score's gradient if it has none.
     """
     search = objective.search
     found = Found.at(start, objective(start))
@@ -93,7 +96,8 @@ def blended(objective: Objective, alarm: Alarm, start: Tensor, ball: Ball, steps
     def work(rows: slice) -> tuple[Tensor, ...]:
         batch = images[rows].detach().requires_grad_()
         reading, lead, quiet = _parts(search, alarm, alarm.slope, search(batch), *objective[rows].columns)
-        toward_lead, toward_quiet = search.gradient(lead, batch, keep_graph=True), search.gradient(quiet, batch)
+        toward_lead = search.gradient(lead, batch, keep_graph=True)
+        toward_quiet = search.gradient(quiet, batch) if estimate is None else -estimate[rows]
         return *reading, lead.detach(), unit(toward_lead), unit(toward_quiet)
 
     for taken in range(steps):

@@ -1,6 +1,7 @@
 """The best attack on a model's linearisation: exact on a linear model, and a cheap ranking of targets on any other."""
 
 import math
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -24,23 +25,36 @@ def lead_gradients(search: Search, images: Tensor, labels: Tensor, rivals: Tenso
         return torch.cat(search.classifier.in_batches(images, work, search.draws))
 
 
-def estimated_lead_gradients(search: Search, images: Tensor, labels: Tensor, rivals: Tensor, step: Tensor) -> Tensor:
-    """The same without a backward pass: move each pixel (each cell, in a large image) up and down by `step`."""
+def estimated_gradients(read: Callable[[Tensor], Tensor], ball: Ball, images: Tensor, cells: int) -> Iterator[Tensor]:
+    """For each image, the gradient of each column of `read`, (columns, C, H, W), with no backward pass.
+
+    Each pixel is moved up and down, or each cell of pixels if there are more than `cells`.
+    """
     channels, height, width = images.shape[1:]
-    side = math.ceil(math.sqrt(channels * height * width / _MOST_CELLS))
+    side = math.ceil(math.sqrt(channels * height * width / cells))
     rows, columns = math.ceil(height / side), math.ceil(width / side)
-    cells = torch.arange(channels * rows * columns, device=images.device).view(channels, rows, columns)
-    cell_of = cells.repeat_interleave(side, 1).repeat_interleave(side, 2)[:, :height, :width]
-    gradients = []
-    for image, label, targets, size in zip(images, labels, rivals, step, strict=True):
-        up, down, slopes = (image + size).clamp_max(1), (image - size).clamp_min(0), []
-        for group in cells.flatten().split(max(1, GRADIENT_VALUES // 4 // image.numel())):
+    numbers = torch.arange(channels * rows * columns, device=images.device).view(channels, rows, columns)
+    cell_of = numbers.repeat_interleave(side, 1).repeat_interleave(side, 2)[:, :height, :width]
+    # Wide enough to cross the steps of a model that rounds its input.
+    steps = (ball.eps / (1 if ball.norm == "linf" else images[0].numel() ** 0.5)).clamp_min(4 / 255)
+    for image, step in zip(images, steps, strict=True):
+        up, down, slopes = (image + step).clamp_max(1), (image - step).clamp_min(0), []
+        for group in numbers.flatten().split(max(1, GRADIENT_VALUES // 4 // image.numel())):
             moved = cell_of == group.view(-1, 1, 1, 1)
-            rise = search.evidence(up.where(moved, image)) - search.evidence(down.where(moved, image))
             run = ((up - down) * moved).sum(dim=(1, 2, 3)).clamp_min(1e-12)
-            slopes.append((rise[:, targets] - rise[:, label, None]) / run[:, None])
-        gradients.append(torch.cat(slopes).nan_to_num(0, 0, 0).T[:, cell_of])
-    return torch.stack(gradients)
+            slopes.append((read(up.where(moved, image)) - read(down.where(moved, image))) / run[:, None])
+        yield torch.cat(slopes).nan_to_num(0, 0, 0).T[:, cell_of]
+
+
+def estimated_lead_gradients(search: Search, ball: Ball, labels: Tensor, rivals: Tensor) -> Tensor:
+    def of_image(row: int) -> Tensor:
+        def read(images: Tensor) -> Tensor:
+            evidence = search.evidence(images)
+            return evidence[:, rivals[row]] - evidence[:, labels[row], None]
+
+        return next(estimated_gradients(read, ball[row : row + 1], ball.centre[row : row + 1], _MOST_CELLS))
+
+    return torch.stack([of_image(row) for row in range(len(ball))])
 
 
 def linear_optima(

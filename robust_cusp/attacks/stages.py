@@ -88,9 +88,7 @@ def _linear(frontier: Frontier, rows: Tensor, rivals: int, estimate: bool) -> At
     for group in rows.split(max(1, GRADIENT_VALUES // (count * frontier.point[0].numel()))):
         ball, labels, targets = frontier.ball(group), frontier.labels[group], frontier.rivals(group, count)
         if estimate:
-            # Wide enough to cross the steps of a model that rounds its input.
-            step = ball.eps / (1 if ball.norm == "linf" else ball.centre[0].numel() ** 0.5)
-            gradients = estimated_lead_gradients(frontier.search, ball.centre, labels, targets, step.clamp_min(4 / 255))
+            gradients = estimated_lead_gradients(frontier.search, ball, labels, targets)
         else:
             gradients = lead_gradients(frontier.search, ball.centre, labels, targets)
         best, reached = linear_optima(frontier.search, gradients, ball, labels, targets)

@@ -121,7 +121,7 @@ def experiment(
 
 @app.command()
 def report(run: Annotated[Path, typer.Argument(help="A run's folder.")]) -> None:
-    """Redraw a run's figures and report.html from its tables."""
+    """Redraw a run's figures and report.html from its stored results."""
     from robust_cusp.report.page import write_report
     from robust_cusp.runs import read_run
 

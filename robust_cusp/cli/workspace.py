@@ -69,12 +69,12 @@ def workspace(kind: str, options: Options, inputs: dict[str, Any]) -> Iterator[W
         def claim() -> bool:
             out = Path(options["out"]).expanduser() if "out" in options else None
             folders.append(stack.enter_context(claimed(out, kind, identity)))
-            state = (
-                "already holds this run"
-                if folders[0].finished
-                else "is where this run goes; to resume it, give it as --out"
-            )
-            terminal.say(f"{folders[0].path} {state}.")
+            if folders[0].finished:
+                terminal.say(f"{folders[0].path} already holds this run.")
+            elif out is None:
+                terminal.say(
+                    f"Writing to {folders[0].path}. If the run is interrupted, give that as --out to resume it."
+                )
             return folders[0].finished
 
         finished = team.from_leader(claim)

@@ -8,7 +8,7 @@ import torch
 
 from robust_cusp.attacks.adaptive import Adaptive
 from robust_cusp.attacks.balls import make_ball
-from robust_cusp.attacks.eight_bit import eight_bit_ledger
+from robust_cusp.attacks.eight_bit import round_breaks
 from robust_cusp.attacks.evasion import Alarm, unsquashed
 from robust_cusp.attacks.judge import Judge, Verdict
 from robust_cusp.attacks.ledger import Ledger
@@ -37,6 +37,8 @@ class ChunkSweep:
         scores = {name: self._own(values) for name, values in self.subject.clean_scores.items()}
         self.clean = Verdict(images, predictions, predictions != self.labels, scores)
         self.ledger = Ledger(self.clean, self.labels, self.settings.norm, self.settings.eps)
+        self.eight_bit = Ledger(self.clean, self.labels, self.settings.norm, self.settings.eps)
+        self.rounded_from = self.ledger.level.clone()
         self.frames: list[pd.DataFrame] = []
         self.gallery: dict[str, np.ndarray] = {}
         self.shown = shown_cells(plan.attacks, self.settings.eps) if rows.start == 0 else []
@@ -55,6 +57,7 @@ class ChunkSweep:
                 generator,
                 lambda share: self.advance(share * whole),
             )
+        self._round_new_breaks()
         singles = SingleAttacks(plan.diagnosis, self.judge, self.clean, self.labels, settings)
         adaptives = [self._adaptive(target) for target in self.subject.targets] if "adaptive" in plan.attacks else []
         for level, eps in enumerate(settings.eps):
@@ -76,18 +79,27 @@ class ChunkSweep:
             self.advance(self.plan.cost(name))
         for adaptive in adaptives:
             verdict = adaptive.attack(
-                make_ball(self.settings.norm, self.clean.images, eps), [*seeds, self.ledger.at(level)]
+                make_ball(self.settings.norm, self.clean.images, eps),
+                [*seeds, self.ledger.at(level), self.eight_bit.at(level)],
             )
             self.ledger.offer(self.everyone, verdict, "adaptive")
             self._record("adaptive", eps, verdict, target_score=adaptive.alarm.name)
             seeds.append(verdict)
             self.advance(self.plan.cost("adaptive"))
 
+    def _round_new_breaks(self) -> None:
+        """Also before the adaptive attack, which must know of every image that could end up as evidence."""
+        if self.settings.review:
+            new = self.ledger.level < self.rounded_from
+            round_breaks(self.plan.diagnosis.exact, self.judge, self.ledger, self.eight_bit, new)
+            self.rounded_from = self.ledger.level.clone()
+
     def _report_worst_case(self) -> list[dict[str, Any]]:
         """Last, so that it includes whatever the other attacks broke."""
         ledgers, epsilons = {"worst-case": self.ledger}, self.settings.eps
         if self.settings.review:
-            ledgers[EIGHT_BIT] = eight_bit_ledger(self.plan.diagnosis.exact, self.judge, self.ledger)
+            self._round_new_breaks()
+            ledgers[EIGHT_BIT] = self.eight_bit
         for name, ledger in ledgers.items():
             levels = ledger.level.cpu().numpy()
             breaking = np.where(self.clean.wrong.cpu().numpy(), 0.0, np.array([*epsilons, np.nan])[levels])

@@ -61,12 +61,14 @@ def _other_data(setup: Setup) -> tuple[Partition, Split, Split]:
 
 
 def _held_out_classes(setup: Setup, seed: int) -> tuple[Partition, Split, Split]:
-    data, classes = setup.data, np.unique(setup.test.labels)
+    data, classes = setup.data, np.unique(setup.data.train.labels)
     if len(classes) < 4:
         raise InputError(
             f"Holding classes out needs at least 4, and the data has {len(classes)}. Give --other DATA instead."
         )
     kept = np.sort(np.random.default_rng(seed).permutation(classes)[min(HELD_OUT, len(classes) // 2) :])
+    if len(set(np.isin(setup.test.labels, kept))) < 2:
+        raise InputError("The test images do not cover both the kept and the held-out classes. Give more --samples.")
     known = replace(data, train=keep_classes(data.train, kept), validation=keep_classes(data.validation, kept))
     return known, keep_classes(setup.test, kept), setup.test[~np.isin(setup.test.labels, kept)]
 

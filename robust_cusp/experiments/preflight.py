@@ -13,6 +13,7 @@ from robust_cusp.errors import InputError, first_line
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.loading import LoadedModel
 from robust_cusp.models.output import Output
+from robust_cusp.models.squashing import SquashRecorder
 
 _PROBED = 8
 ABOVE_CHANCE = 0.25
@@ -44,7 +45,7 @@ def fitted_to(model: LoadedModel, classifier: Classifier, split: Split) -> tuple
         except Exception as error:
             failures.append(f"on images of shape {seen.shape} it raised {first_line(error)}")
     raise InputError(
-        f"The model {model.name} cannot take these images: {failures[0]}. It must accept float32 batches of shape "
+        f"The model {model.name!r} cannot take these images: {failures[0]}. It must accept float32 batches of shape "
         "(N, C, H, W). If it needs another size, give that with --resize."
     )
 
@@ -52,10 +53,13 @@ def fitted_to(model: LoadedModel, classifier: Classifier, split: Split) -> tuple
 def inspect_output(classifier: Classifier, images: Tensor, name: str) -> Output:
     """Find out what the model returns, and tell the classifier how to read it."""
     with torch.no_grad():
-        output = classifier(images)
+        with SquashRecorder() as recorder:
+            output = classifier(images)
         logits = output.logits
         if logits.isnan().any() or not logits.amax(dim=1).isfinite().all():
-            raise InputError(f"The model {name} returns NaN or infinity on clean images. Check its weights and --std.")
+            raise InputError(
+                f"The model {name!r} returns NaN or infinity on clean images. Check its weights and --std."
+            )
         single = logits.shape[1] == 2 and bool((logits[:, 0] == 0).all())
         in_range = bool(((logits >= 0) & (logits <= 1)).all())
         sums_to_one = bool((logits.sum(dim=1) - 1).abs().max() < 1e-3)
@@ -64,8 +68,19 @@ def inspect_output(classifier: Classifier, images: Tensor, name: str) -> Output:
             and output.raw is not None
             and (sums_to_one or (single and _stays_in_unit_range(classifier, images)))
         ):
+            if recorder.after is None and _only_zeros_and_ones(classifier, images):
+                raise InputError(
+                    f"The model {name!r} returns only 0 and 1, which hides how close each decision is and would "
+                    "make it "
+                    "look more robust than it is. Return its logits or probabilities instead."
+                )
             classifier.gives_probabilities = True
             output = classifier(images)
+        elif output.raw is not None and recorder.before is not None and recorder.after is not None:
+            same_answers = recorder.before.shape == logits.shape and torch.equal(
+                recorder.before.argmax(dim=1), output.prediction
+            )
+            classifier.hides_logits = same_answers and bool(recorder.after.max() == 1)
 
         def differs(first: Tensor, second: Tensor, tolerance: float) -> bool:
             size = output.logits.nan_to_num(neginf=0).abs().max()
@@ -75,10 +90,16 @@ def inspect_output(classifier: Classifier, images: Tensor, name: str) -> Output:
         beside_others = classifier(torch.cat([images[:1], 1 - images])).logits[:1]
         if not classifier.is_random and differs(beside_others, output.logits[:1], 5e-3):
             raise InputError(
-                f"What the model {name} says about an image depends on the others in its batch, as with batch norm "
+                f"What the model {name!r} says about an image depends on the others in its batch, as with batch norm "
                 "fixed in training mode. Call model.eval() before exporting it, and keep running statistics."
             )
     return output
+
+
+def _only_zeros_and_ones(classifier: Classifier, images: Tensor) -> bool:
+    """Also on blends of the images, where even a very confident model would hesitate somewhere."""
+    blends = (torch.lerp(images, images.roll(1, dims=0).flip(2), share / 8) for share in range(9))
+    return all(bool(((logits == 0) | (logits == 1)).all()) for logits in (classifier(blend).logits for blend in blends))
 
 
 def _stays_in_unit_range(classifier: Classifier, images: Tensor) -> bool:
@@ -94,12 +115,13 @@ def with_model_classes(split: Split, dataset: Dataset, model: LoadedModel, class
         return replace(split, labels=labels, class_names=model.class_names)
     if (dataset.labels_from_names or named_by_user) and len(names) != classes:
         raise InputError(
-            f"The model {model.name} has {classes} outputs, but {len(names)} classes are named, so it is unclear which "
+            f"The model {model.name!r} has {classes} outputs, but {len(names)} classes are named, so it is unclear "
+            "which "
             "is which. List all classes, in the order of the model's outputs, with --classes."
         )
     if split.labels.max() >= classes:
         raise InputError(
-            f"The data has the label {split.labels.max()}, but the model {model.name} has only {classes} outputs, "
+            f"The data has the label {split.labels.max()}, but the model {model.name!r} has only {classes} outputs, "
             f"0 to {classes - 1}. Labels count from 0; check them, and that this is the right model."
         )
     names = padded_names(names, classes)[:classes]
@@ -121,7 +143,8 @@ def require_sound_accuracy(
     if accuracy < lowest or constant or hint:
         why = hint or ("it gives every image the same class" if constant else f"the limit is {lowest:.1%}")
         raise InputError(
-            f"The model {name} gets only {accuracy:.1%} of the clean images right (chance is {chance:.1%}, and {why}), "
+            f"The model {name!r} gets only {accuracy:.1%} of the clean images right (chance is {chance:.1%}, and "
+            f"{why}), "
             "so attacking it would say nothing. Likely causes: missing or wrong --mean and --std, classes in another "
             "order (--classes), missing --weights, or another image size (--resize). "
             "If the accuracy is as expected, lower --min-clean-accuracy."

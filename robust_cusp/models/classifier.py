@@ -50,6 +50,8 @@ class Classifier:
             self.module.to(memory_format=torch.channels_last)
         self.device, self.batch_size = device, batch_size
         self.gives_probabilities = False
+        self.hides_logits = False
+        """It works on after a saturated softmax, whose input is then what attacks should climb."""
         self.is_random = False
         self.tally = Tally()
 
@@ -58,10 +60,12 @@ class Classifier:
         self.tally.forward += len(images)
         # A copy, because some models normalise their input in place.
         inputs = images.clone(memory_format=torch.contiguous_format)
-        if not self.gives_probabilities:
+        if not (self.gives_probabilities or self.hides_logits):
             return _as_output((module or self.module)(inputs), images)
         with SquashRecorder() as recorder:
             raw = (module or self.module)(inputs)
+        if self.hides_logits:
+            return replace(_as_output(raw, images), evidence=recorder.before)
         return _as_output(raw, images, recorder.logarithm)
 
     def averaged(self, images: Tensor, draws: int, module: Callable[[Tensor], Any] | None = None) -> Output:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import nn
 
 from robust_cusp.errors import InputError, first_line
@@ -40,9 +40,10 @@ def save_model(model: SavedModel, folder: Path) -> None:
     with atomically(folder) as draft:
         draft.mkdir(parents=True)
         weights = {name: tensor.cpu().contiguous() for name, tensor in model.network.state_dict().items()}
-        save_file(weights, draft / "weights.safetensors")
+        # Not save_file, which makes a file that only its owner can read.
+        (draft / "weights.safetensors").write_bytes(save(weights))
         if model.history is not None:
-            save_file({"surrogates": model.history.contiguous()}, draft / "history.safetensors")
+            (draft / "history.safetensors").write_bytes(save({"surrogates": model.history.contiguous()}))
         description = {
             "format_version": FORMAT_VERSION,
             "architecture": asdict(model.network.architecture),

@@ -6,8 +6,8 @@ from robust_cusp.report.wording import Finding
 from robust_cusp.results import Sweep
 
 _TRUST_WORST_CASE = (
-    "The worst-case attack was run, which turns to gradient-free search where gradients fail. Rely on it: single "
-    "gradient attacks overstate this model's robustness."
+    "Single gradient attacks overstate this model's robustness, so the worst-case attack was run, which turns to "
+    "gradient-free search. That is weaker than working gradients: even its figures may be too high."
 )
 # Id: what a pass means, severity of a failure, and the action taken.
 CHECKS = {
@@ -48,7 +48,8 @@ CHECKS = {
     "score-without-gradient": (
         "The attacked scores have gradients",
         "warning",
-        "The adaptive attack fell back on random search, which is weaker: treat a good result for it with doubt.",
+        "The adaptive attack fell back on gradient-free search, which is weaker: treat a good result for it with "
+        "doubt.",
     ),
     "invalid-results": (
         "Attacks return valid images, and the model finite outputs",

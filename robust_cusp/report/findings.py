@@ -76,7 +76,11 @@ def _robustness(sweep: Sweep) -> Iterator[Finding]:
             message += f". If the attacker must use 8-bit image files, that is {percent(saved['accuracy'].iloc[0])}"
         kept = last["accuracy"] / clean["accuracy"] if clean["accuracy"] else 0
         severity = "critical" if kept < 0.5 else "warning" if kept < 0.9 else "info"
-        yield Finding("robustness", severity, f"{model} {_HEADLINES[severity]} at the sizes tested. {message}.")
+        if last["eps"] == 0 or clean["accuracy"] == 0:
+            cause = "epsilon 0 allows no change" if last["eps"] == 0 else "it gets no clean image right"
+            yield Finding("robustness", "warning", f"The robustness of {model} was not tested: {cause}. {message}.")
+        else:
+            yield Finding("robustness", severity, f"{model} {_HEADLINES[severity]} at the sizes tested. {message}.")
 
 
 def _detection(sweep: Sweep) -> Iterator[Finding]:

@@ -123,9 +123,9 @@ def frame_table(title: str, frame: pd.DataFrame) -> Table:
     """An experiment's table, with each `_sd` column folded into its mean."""
 
     def show(value: object) -> str:
-        if isinstance(value, float):
-            return "–" if np.isnan(value) else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-        return str(value)
+        if not isinstance(value, float):
+            return str(value)
+        return f"{value:,.0f}" if value >= 100 else f"{value:.1e}" if 0 < abs(value) < 1e-3 else decimal(value, 3)
 
     def cell(row: dict[str, object], column: str) -> str:
         deviation = row.get(f"{column}_sd")
