@@ -37,11 +37,15 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], device:
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The machine's best measured rate of matrix products, in operations a second."""
+    """The machine's best measured rate of matrix products, in operations a second.
+
+    A 1x1 convolution is the same product through another library, which on some CPUs is much the faster.
+    """
     side = 8192 if device.type == "cuda" else 2048
     matrix, best = torch.randn(side, side, device=device, dtype=dtype), float("inf")
-    for _ in range(5):
+    as_maps = matrix.view(1, side // 32, 32, side).permute(0, 3, 1, 2)
+    for product in (lambda: matrix @ matrix, lambda: torch.conv2d(as_maps, matrix[..., None, None])) * 4:
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        product()[0, 0].sum().item()
         best = min(best, time.perf_counter() - started)
     return 2 * side**3 / best

@@ -93,7 +93,8 @@ def compare(case: Case, options: argparse.Namespace, device: torch.device) -> li
     grid = ", ".join(epsilons) if len(epsilons) < 4 else f"{epsilons[0]} to {epsilons[-1]}"
     cost = f"{passes[0]:,} / {passes[-1]:,} ({passes[-1] / passes[0]:.0f}×)"
     clock = f"{seconds[0]:.0f} / {seconds[-1]:.0f} ({seconds[-1] / seconds[0]:.0f}×)"
-    row = [case.weights, f"{case.norm}: {grid}", survivors[0], survivors[-1], cost, clock]
+    row = [case.weights, f"{case.norm}: {grid}", survivors[0]]
+    row += ["", f"{passes[0]:,}", f"{seconds[0]:.0f}"] if options.ours_only else [survivors[1], cost, clock]
     print(*row, sep=" | ", flush=True)
     return row
 

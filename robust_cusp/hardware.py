@@ -38,6 +38,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(setting, 2**30)
 
 
+def return_freed_memory() -> None:
+    """Between chunks, so that what `keep_freed_memory` keeps does not pile up in fragments."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

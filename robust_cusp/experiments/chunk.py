@@ -29,7 +29,8 @@ class ChunkSweep:
     def __init__(self, plan: Plan, rows: slice, advance: Advance) -> None:
         self.plan, self.settings, self.subject, self.rows = plan, plan.settings, plan.subject, rows
         self.split, self.device = plan.subject.split[rows], plan.subject.classifier.device
-        self.advance = lambda cost: advance(cost * len(self.split))
+        # Not through self: a cycle would keep this chunk's images alive until the next garbage collection.
+        self.advance = lambda cost: advance(cost * (rows.stop - rows.start))
         self.labels = torch.from_numpy(self.split.labels).to(self.device)
         self.everyone = torch.arange(len(self.labels), device=self.device)
         self.judge = Judge(self.subject.classifier, self.subject.scores)

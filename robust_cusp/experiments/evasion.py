@@ -17,7 +17,7 @@ from robust_cusp.experiments.chunk import ChunkSweep
 from robust_cusp.experiments.pieces import Journal, NoJournal, Piece
 from robust_cusp.experiments.planning import Plan, acting_on, plan_for, sweep_doubts
 from robust_cusp.experiments.subjects import Candidate, Subject, prepare
-from robust_cusp.hardware import private_randomness, true_float32
+from robust_cusp.hardware import private_randomness, return_freed_memory, true_float32
 from robust_cusp.progress import Progress, silent
 from robust_cusp.provenance import provenance
 from robust_cusp.results import Sweep
@@ -135,6 +135,7 @@ def _pieces(number: int, plan: Plan, place: Workplace) -> list[Piece]:
         for key in waiting[first + team.rank : first + team.rank + 1]:
             with private_randomness(derived_seed(plan.settings.seed, chunks[key].start), place.device):
                 finished[key] = ChunkSweep(plan, chunks[key], advance).run().to_bytes()
+            return_freed_memory()
         for share in team.gather(finished):
             done |= share
             for key, content in share.items() if team.leads else ():
