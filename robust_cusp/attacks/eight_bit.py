@@ -11,13 +11,17 @@ from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.ledger import Ledger
 from robust_cusp.attacks.objectives import margin
 from robust_cusp.attacks.search import Search
+from robust_cusp.attacks.square import square
 
 # Steps, first step and softness of each attempt to win back what rounding took.
 _POLISHES = ((10, 0.5, 0.0), (30, 2.0, 0.5), (60, 0.5, 0.05))
 _DEEP_MARGIN = 0.25
+_QUERIES = 500
 
 
-def round_breaks(search: Search, judge: Judge, floats: Ledger, ledger: Ledger, wanted: Tensor) -> None:
+def round_breaks(
+    search: Search, judge: Judge, floats: Ledger, ledger: Ledger, wanted: Tensor, generator: torch.Generator
+) -> None:
     """Fill `ledger` with 8-bit versions of the `wanted` images' float breaks.
 
     The search stopped at the decision boundary, so many need pushing further before they survive rounding.
@@ -47,4 +51,12 @@ def round_breaks(search: Search, judge: Judge, floats: Ledger, ledger: Ledger, w
                 rows = offer(
                     rows, annealed(objective, usable.project(start), usable, steps, first_step, softness).images, ball
                 )
+        if len(rows) and radius > 0 and floats.norm == "linf":  # from an 8-bit start, Square only visits 8-bit images
+            ball = make_ball("linf", floats.clean.images[rows], radius)
+            start, objective = ball.snap(floats.best.images[rows]), margin(search, floats.labels[rows])
+            offer(
+                rows,
+                square(objective, ball, generator, _QUERIES, start, first_query=4000).images,
+                ledger.ball(rows, level),
+            )
     floats.offer(torch.arange(len(floats.labels), device=floats.labels.device), ledger.best, "8-bit")

@@ -92,7 +92,9 @@ class ChunkSweep:
         """Also before the adaptive attack, which must know of every image that could end up as evidence."""
         if self.settings.review:
             new = self.ledger.level < self.rounded_from
-            round_breaks(self.plan.diagnosis.exact, self.judge, self.ledger, self.eight_bit, new)
+            round_breaks(
+                self.plan.diagnosis.exact, self.judge, self.ledger, self.eight_bit, new, self._generator(EIGHT_BIT)
+            )
             self.rounded_from = self.ledger.level.clone()
 
     def _report_worst_case(self) -> list[dict[str, Any]]:
