@@ -74,7 +74,9 @@ def _separated(classes: int, pixels: int) -> np.ndarray:
     order = 2 ** math.ceil(math.log2(max(classes, 2)))
     # The first column is the same in every codeword, so it would separate nothing.
     codewords = hadamard(order, dtype=np.int8)[:classes, 1:] > 0
-    return codewords[:, np.random.default_rng(0).permutation(np.arange(pixels) % (order - 1))]
+    generator = np.random.default_rng(0)
+    # One mask over all of them keeps their distances, and keeps the first from being blank.
+    return codewords[:, generator.permutation(np.arange(pixels) % (order - 1))] ^ (generator.random(pixels) < 0.5)
 
 
 def _qr_code(label: int, height: int, width: int) -> np.ndarray:

@@ -108,4 +108,4 @@ def picture(axes: Axes, image: np.ndarray, colour_map: str = "gray") -> None:
     pixels = image.astype(np.float32).transpose(1, 2, 0) if len(image) == 3 else image[0].astype(np.float32)
     axes.imshow(pixels, cmap=colour_map, vmin=0, vmax=1, interpolation="nearest")
     axes.set(xticks=[], yticks=[])
-    axes.spines[:].set_visible(False)
+    axes.spines[:].set(visible=True, linewidth=0.5)
