@@ -140,7 +140,7 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
 
 def _read_csv(path: Path) -> pd.DataFrame:
     names = dict.fromkeys(["class_name", "model"], str)
-    table = pd.read_csv(path, keep_default_na=False, na_values=[""], dtype=names, float_precision="round_trip")
+    table = pd.read_csv(path, keep_default_na=False, na_values=[""], dtype=names)
     return table.map(lambda value: value.removeprefix("'") if isinstance(value, str) else value)
 
 
