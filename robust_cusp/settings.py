@@ -14,6 +14,8 @@ BACKBONES = ("preact-resnet18", "lenet", "vgg", "vgg-large")
 DEFAULT_ATTACKS = ("fgm", "fgsm", "pgd", "adaptive")
 REVIEW_ATTACKS = ("worst-case", "adaptive")
 EIGHT_BIT = "worst-case-8bit"
+NOTABLE_SHARE = 0.02
+"""The share of images on which a sweep must show a weakness before a self-check fails."""
 
 # Each attack, with its norm if that is fixed. Library attacks under other norms, such as L0, are not offered.
 ATTACK_NORMS: dict[str, str | None] = {

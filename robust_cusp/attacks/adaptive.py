@@ -13,7 +13,7 @@ from robust_cusp.attacks.evasion import Alarm, blended, selective, unsquashed
 from robust_cusp.attacks.found import Found
 from robust_cusp.attacks.judge import Judge, Verdict
 from robust_cusp.attacks.linear import estimated_gradients
-from robust_cusp.attacks.objectives import Objective, Reading, leads
+from robust_cusp.attacks.objectives import Objective, Reading, leads, top_rivals
 from robust_cusp.attacks.rationing import Ration
 from robust_cusp.attacks.search import Search
 from robust_cusp.attacks.square import square
@@ -155,7 +155,7 @@ class Adaptive:
         """A few steps toward each likely class, then a full run toward those that came furthest."""
         for rows in waiting.split(max(1, _PACKED_VALUES // (self.budget.rivals * self.point[0].numel()))):
             ahead = leads(self.fast.evidence(self.ball.centre[rows]), self.labels[rows])
-            rivals = ahead.topk(min(self.budget.rivals, ahead.shape[1] - 1), dim=1).indices
+            rivals = top_rivals(ahead, self.budget.rivals)
             reached = self._toward_each(rows, rivals, _SCREEN_STEPS, retry=False)
             promising = rivals.gather(1, reached.topk(min(self.budget.retried_rivals, rivals.shape[1]), dim=1).indices)
             self._toward_each(rows, promising, self.budget.steps, retry=True)

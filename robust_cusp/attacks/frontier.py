@@ -6,7 +6,7 @@ from torch import Tensor
 from robust_cusp.attacks.balls import Ball
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.ledger import Ledger
-from robust_cusp.attacks.objectives import cross_entropy, leads
+from robust_cusp.attacks.objectives import cross_entropy, leads, top_rivals
 from robust_cusp.attacks.search import Search
 
 
@@ -39,7 +39,7 @@ class Frontier:
         return self.ledger.level[rows] > self.level[rows]
 
     def rivals(self, rows: Tensor, count: int) -> Tensor:
-        return self.leads[rows].topk(min(count, self.leads.shape[1] - 1), dim=1).indices
+        return top_rivals(self.leads[rows], count)
 
     def record(self, rows: Tensor, images: Tensor, attack: str) -> None:
         reached = leads(self.search.evidence(images), self.labels[rows]).nan_to_num(nan=-torch.inf, neginf=-torch.inf)

@@ -57,6 +57,11 @@ def leads(evidence: Tensor, labels: Tensor) -> Tensor:
     return (evidence - evidence.gather(1, labels[:, None])).scatter(1, labels[:, None], -torch.inf)
 
 
+def top_rivals(ahead: Tensor, count: int) -> Tensor:
+    """The wrong classes with the largest `leads`, best first: `count` of them, or as many as there are."""
+    return ahead.topk(min(count, ahead.shape[1] - 1), dim=1).indices
+
+
 def _misclassification(search: Search, value: Callable[..., Tensor], labels: Tensor, *more: Tensor) -> Objective:
     def loss(output: Output, labels: Tensor, *more: Tensor) -> Reading:
         evidence = search.climbed(output)

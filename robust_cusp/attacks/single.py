@@ -13,7 +13,7 @@ from robust_cusp.attacks.found import Found
 from robust_cusp.attacks.gradient import one_step, pgd
 from robust_cusp.attacks.judge import Judge, Verdict
 from robust_cusp.attacks.libraries import LibraryAttack
-from robust_cusp.attacks.objectives import cross_entropy, dlr, leads, margin
+from robust_cusp.attacks.objectives import cross_entropy, dlr, leads, margin, top_rivals
 from robust_cusp.attacks.square import square
 from robust_cusp.settings import SweepSettings, is_library
 
@@ -100,7 +100,7 @@ class SingleAttacks:
             objectives.append(dlr(search, self.labels))
         if name in ("apgd", "apgd-t"):
             ahead = leads(search.evidence(self.images), self.labels)
-            rivals = ahead.topk(min(_TARGETS, ahead.shape[1] - 1), dim=1).indices
+            rivals = top_rivals(ahead, _TARGETS)
             objectives += [dlr(search, self.labels, targets) for targets in rivals.unbind(1)]
         steps = self.settings.steps_of(name)
         verdict = self._extended(apgd(objectives[0], ball.start(generator), ball, steps), ball)

@@ -38,7 +38,9 @@ class ChunkSweep:
         scores = {name: self._own(values) for name, values in self.subject.clean_scores.items()}
         self.clean = Verdict(images, predictions, predictions != self.labels, scores)
         self.ledger = Ledger(self.clean, self.labels, self.settings.norm, self.settings.eps)
-        self.eight_bit = Ledger(self.clean, self.labels, self.settings.norm, self.settings.eps)
+        self.ledgers = {"worst-case": self.ledger}
+        if self.settings.review:
+            self.ledgers[EIGHT_BIT] = Ledger(self.clean, self.labels, self.settings.norm, self.settings.eps)
         self.rounded_from = self.ledger.level.clone()
         self.frames: list[pd.DataFrame] = []
         self.gallery: dict[str, np.ndarray] = {}
@@ -81,7 +83,7 @@ class ChunkSweep:
         for adaptive in adaptives:
             verdict = adaptive.attack(
                 make_ball(self.settings.norm, self.clean.images, eps),
-                [*seeds, self.ledger.at(level), self.eight_bit.at(level)],
+                [*seeds, *(ledger.at(level) for ledger in self.ledgers.values())],
             )
             self.ledger.offer(self.everyone, verdict, "adaptive")
             self._record("adaptive", eps, verdict, target_score=adaptive.alarm.name)
@@ -92,17 +94,14 @@ class ChunkSweep:
         """Also before the adaptive attack, which must know of every image that could end up as evidence."""
         if self.settings.review:
             new = self.ledger.level < self.rounded_from
-            round_breaks(
-                self.plan.diagnosis.exact, self.judge, self.ledger, self.eight_bit, new, self._generator(EIGHT_BIT)
-            )
+            eight_bit, generator = self.ledgers[EIGHT_BIT], self._generator(EIGHT_BIT)
+            round_breaks(self.plan.diagnosis.exact, self.judge, self.ledger, eight_bit, new, generator)
             self.rounded_from = self.ledger.level.clone()
 
     def _report_worst_case(self) -> list[dict[str, Any]]:
         """Last, so that it includes whatever the other attacks broke."""
-        ledgers, epsilons = {"worst-case": self.ledger}, self.settings.eps
-        if self.settings.review:
-            self._round_new_breaks()
-            ledgers[EIGHT_BIT] = self.eight_bit
+        ledgers, epsilons = self.ledgers, self.settings.eps
+        self._round_new_breaks()
         for name, ledger in ledgers.items():
             levels = ledger.level.cpu().numpy()
             breaking = np.where(self.clean.wrong.cpu().numpy(), 0.0, np.array([*epsilons, np.nan])[levels])

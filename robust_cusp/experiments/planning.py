@@ -14,9 +14,8 @@ from robust_cusp.experiments.preflight import first_images
 from robust_cusp.experiments.subjects import Subject
 from robust_cusp.results import is_wrong
 from robust_cusp.scores.catalogue import GUIDES
-from robust_cusp.settings import SweepSettings
+from robust_cusp.settings import NOTABLE_SHARE, SweepSettings
 
-_NOTABLE_SHARE = 0.02
 _PROBED_IMAGES, _PROBED_VALUES = 32, 600_000
 
 
@@ -89,7 +88,7 @@ def sweep_doubts(pieces: list[Piece]) -> dict[str, str]:
     broken = is_wrong(samples).groupby([samples["attack"], samples["norm"], samples["eps"]]).agg(["sum", "size"])
     for (attack, norm, eps), (count, images) in broken.iterrows():
         many = broken["sum"].get(("pgd", norm, eps), count)
-        if attack in ("fgm", "fgsm") and count - many > max(1, _NOTABLE_SHARE * images):
+        if attack in ("fgm", "fgsm") and count - many > max(1, NOTABLE_SHARE * images):
             doubts["one-step-wins"] = (
                 f"At ε = {format_eps(eps)}, one step left {count} images wrong, but PGD only {many}."
             )

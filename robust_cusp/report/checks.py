@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from robust_cusp.report.wording import Finding
 from robust_cusp.results import Sweep
+from robust_cusp.settings import NOTABLE_SHARE
 
 _TRUST_WORST_CASE = (
     "Single gradient attacks overstate this model's robustness, so the worst-case attack was run, which turns to "
@@ -57,7 +58,6 @@ CHECKS = {
         "They were brought back into the allowed range or discarded, and never counted as a success as they stood.",
     ),
 }
-_NOTABLE_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -78,13 +78,13 @@ def check_results(sweep: Sweep, name: str) -> list[CheckResult]:
     seen, counts = dict(model["checks"]), model["counts"]
     breaks = sweep.breaks[(sweep.breaks["model"] == name) & (sweep.breaks["breaking_eps"] > 0)]
     by_search = int(breaks["broken_by"].isin(["square", "finite-differences", "other-image"]).sum())
-    if "worst-case" in model["attacks"] and by_search > max(1, _NOTABLE_SHARE * len(breaks)):
+    if "worst-case" in model["attacks"] and by_search > max(1, NOTABLE_SHARE * len(breaks)):
         seen["gradient-free-wins"] = (
             f"Gradient-free search found the smallest break for {by_search} of {len(breaks)} images."
         )
     if counts.get("stepped") and any(name.startswith(("pgd", "apgd")) for name in model["attacks"]):
         late = counts.get("broken_by_more_steps", 0)
-        rising = late > _NOTABLE_SHARE * counts["stepped"]
+        rising = late > NOTABLE_SHARE * counts["stepped"]
         seen["loss-still-rising"] = (
             f"The loss was still rising at the last step: {late} more attacks succeeded after it." if rising else None
         )
