@@ -41,7 +41,9 @@ class PreActResNet18(nn.Module):
         self.norm = nn.BatchNorm2d(inputs)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.norm(self.blocks(self.stem(images))).relu_().mean(dim=(2, 3), dtype=torch.float32)
+        maps = self.norm(self.blocks(self.stem(images))).relu_()
+        # Pooled with the channels last, so that the gradient comes back in that layout.
+        return maps.permute(0, 2, 3, 1).mean(dim=(1, 2), dtype=torch.float32)
 
 
 def lenet(channels: int) -> nn.Module:

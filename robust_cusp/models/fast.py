@@ -11,11 +11,12 @@ from torch.nn.utils import fuse_conv_bn_eval
 from torch.utils._pytree import tree_leaves
 
 from robust_cusp.hardware import has_native_bf16
-from robust_cusp.models.backbones import PreActResNet18
-from robust_cusp.models.network import Network
+from robust_cusp.models.backbones import PreActBlock
+from robust_cusp.models.convolutions import convolutions_to_bf16, use_winograd
 from robust_cusp.models.output import Output
 
 StandIn = Callable[[Tensor], Any]
+_SMALLEST_SCALE = 1e-3
 
 
 def stand_ins(module: nn.Module, images: Tensor) -> Iterator[tuple[str, Callable[[], StandIn]]]:
@@ -27,12 +28,13 @@ def stand_ins(module: nn.Module, images: Tensor) -> Iterator[tuple[str, Callable
 def _stand_in(module: nn.Module, image: Tensor, bf16: bool) -> StandIn:
     fast = copy.deepcopy(module)
     fold_batch_norms(fast, image)
+    for block in fast.modules():
+        if isinstance(block, PreActBlock):
+            _move_scale_past_relu(block)
     fast.to(memory_format=torch.channels_last)
-    if bf16 and isinstance(fast, Network) and isinstance(fast.backbone, PreActResNet18):
-        # The stem stays float32: bf16 pixels are coarser than a small step.
-        _convolutions_to_bf16(fast.backbone.blocks)
-        fast.backbone.stem.register_forward_hook(lambda _, inputs, maps: maps.bfloat16())
-        return fast
+    if bf16:
+        convolutions_to_bf16(fast)
+        use_winograd(fast)
     return _ChannelsLast(fast, bf16)
 
 
@@ -73,18 +75,33 @@ def fold_batch_norms(module: nn.Module, image: Tensor) -> None:
             module.set_submodule(norm_name, norm)
 
 
-def _convolutions_to_bf16(module: nn.Module) -> None:
-    for layer in module.modules():
-        if isinstance(layer, nn.Conv2d):
-            layer.bfloat16()
+@torch.no_grad()
+def _move_scale_past_relu(block: PreActBlock) -> None:
+    """A block's first batch norm follows a sum, so no convolution feeds it. But `relu(s x + b) = s relu(x + b / s)`
+    for a positive `s`, which the next convolutions can take; the shift that is left needs no backward pass."""
+    if not isinstance(block.norm1, nn.BatchNorm2d) or not (block.norm1.weight > _SMALLEST_SCALE).all():
+        return
+    norm: Any = block.norm1
+    scale = norm.weight / (norm.running_var + norm.eps).sqrt()
+    for conv in filter(None, (block.conv1, block.shortcut)):
+        conv.weight.mul_(scale[:, None, None])
+    block.norm1 = _Shift(norm.bias / scale - norm.running_mean)
+
+
+class _Shift(nn.Module):
+    def __init__(self, shift: Tensor) -> None:
+        super().__init__()
+        self.shift = shift[:, None, None]
+
+    def forward(self, maps: Tensor) -> Tensor:
+        # Spread over a whole map first: broadcasting along a few channels does not fill the CPU's vectors.
+        return maps + torch.empty_like(maps[:1]).copy_(self.shift)
 
 
 class _ChannelsLast(nn.Module):
     def __init__(self, module: nn.Module, bf16: bool) -> None:
         super().__init__()
         self.module, self.bf16 = module, bf16
-        if bf16:  # once, where autocast would do it in every pass
-            _convolutions_to_bf16(module)
 
     def forward(self, images: Tensor) -> Any:
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bf16):

@@ -1,0 +1,127 @@
+"""The same convolutions in less time, for the shapes that torch's CPU kernels are slow on."""
+
+import math
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_PIXEL_CHANNELS = 4
+# Measured: with fewer channels or larger maps, the transforms cost what the products save.
+_WINOGRAD_CHANNELS, _WINOGRAD_PIXELS = 512, 16
+
+# F(2, 3) of Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks".
+_FROM_INPUTS = [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]]
+_FROM_WEIGHTS = [[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]]
+_TO_OUTPUTS = [[1, 1, 1, 0], [0, 1, -1, -1]]
+
+
+def use_winograd(module: nn.Module) -> None:
+    """It acts only on bf16 maps on the CPU. The parameters and their names stay as they are."""
+    if torch.cpu.get_capabilities().get("amx_bf16"):  # products are so cheap there that saving them may not pay
+        return
+    for layer in _plain_convolutions(module):
+        shape = (layer.kernel_size, layer.stride, layer.padding)
+        if shape == ((3, 3), (1, 1), (1, 1)) and min(layer.in_channels, layer.out_channels) >= _WINOGRAD_CHANNELS:
+            layer.__class__ = WinogradConv
+
+
+def convolutions_to_bf16(module: nn.Module) -> None:
+    """For a frozen module that will run under autocast, which would cast the weights again in every pass."""
+    for layer in _plain_convolutions(module):
+        if layer.in_channels <= _PIXEL_CHANNELS and layer.stride[0] == layer.stride[1]:
+            layer.__class__ = PixelConv
+    for other in module.modules():
+        if isinstance(other, nn.Conv2d) and not isinstance(other, PixelConv):
+            other.bfloat16()
+
+
+def _plain_convolutions(module: nn.Module) -> list[nn.Conv2d]:
+    return [
+        layer
+        for layer in module.modules()
+        if type(layer) is nn.Conv2d
+        and (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
+        and not isinstance(layer.padding, str)
+    ]
+
+
+class WinogradConv(nn.Conv2d):
+    """16 products for each 2x2 tile of outputs instead of 36, on maps small enough to transform with one matrix."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        count, channels, height, width = maps.shape
+        if height * width > _WINOGRAD_PIXELS or maps.dtype != torch.bfloat16 or not maps.is_cpu:
+            return super().forward(maps)
+        to_tiles, from_tiles = _tile_transforms(height, width)
+        tiles = (to_tiles @ maps.permute(2, 3, 0, 1).reshape(height * width, -1)).view(16, -1, channels)
+        products = tiles @ (self._transformed() if self.weight.requires_grad else self._frozen)
+        outputs = (from_tiles @ products.view(len(to_tiles), -1)).view(height, width, count, -1)
+        if self.bias is not None:
+            outputs = outputs + self.bias.to(outputs.dtype)
+        return outputs.permute(2, 3, 0, 1).clone(memory_format=torch.channels_last)
+
+    def _transformed(self) -> Tensor:
+        one_way = torch.tensor(_FROM_WEIGHTS)
+        taps = self.weight.bfloat16().permute(2, 3, 0, 1).reshape(9, -1)
+        return (torch.kron(one_way, one_way).bfloat16() @ taps).view(16, self.out_channels, -1).mT
+
+    @cached_property
+    def _frozen(self) -> Tensor:
+        return self._transformed()
+
+
+@cache
+def _tile_transforms(height: int, width: int) -> tuple[Tensor, Tensor]:
+    """From a map's pixels to its 16 factors for each tile, with the zero padding built in, and back."""
+
+    def along(length: int) -> tuple[Tensor, Tensor]:
+        tiles = math.ceil(length / 2)
+        windows = torch.eye(2 * tiles + 2)[:, 1 : length + 1].unfold(0, 4, 2)
+        return windows @ torch.tensor(_FROM_INPUTS).float().T, windows[..., 1:3] @ torch.tensor(_TO_OUTPUTS).float()
+
+    # The result is cached, so it must not depend on the mode of the first caller.
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        inward, outward = (
+            torch.einsum("sya,txb->abstyx", rows, columns).reshape(-1, height * width).bfloat16()
+            for rows, columns in zip(along(height), along(width), strict=True)
+        )
+        return inward, outward.T.contiguous()
+
+
+class PixelConv(nn.Conv2d):
+    """A frozen first layer. It reads float32, since bf16 pixels are coarser than a small step, and gives bf16."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        with torch.autocast(images.device.type, enabled=False):
+            if images.is_cpu:
+                return _GradientByConvolution.apply(images.float(), self)
+            return super().forward(images.float()).bfloat16()
+
+    @cached_property
+    def reversed_weight(self) -> Tensor:
+        """One flipped kernel for each channel and each position within a stride."""
+        stride, (height, width) = self.stride[0], self.kernel_size
+        whole = functional.pad(self.weight, (0, -width % stride, 0, -height % stride))
+        kernels = functional.pixel_unshuffle(whole, stride).flip(2, 3).transpose(0, 1)
+        return kernels.to(torch.bfloat16, memory_format=torch.channels_last)
+
+
+class _GradientByConvolution(torch.autograd.Function):
+    """The CPU's backward kernel fills its vectors with input channels, of which an image has too few."""
+
+    @staticmethod
+    def forward(context: Any, images: Tensor, layer: PixelConv) -> Tensor:
+        context.layer, context.size = layer, images.shape[2:]
+        return functional.conv2d(images, layer.weight, layer.bias, layer.stride, layer.padding).bfloat16()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        layer, (height, width) = context.layer, context.size
+        kernels, (top, left) = layer.reversed_weight, layer.padding
+        phases = functional.conv2d(gradients[0], kernels, padding=[size - 1 for size in kernels.shape[2:]])
+        padded = functional.pixel_shuffle(phases, layer.stride[0]).float()
+        margins = (-left, left + width - padded.shape[3], -top, top + height - padded.shape[2])
+        return functional.pad(padded, margins), None
