@@ -9,7 +9,7 @@ from torch import Tensor
 from robust_cusp.attacks.annealed import annealed
 from robust_cusp.attacks.balls import Ball
 from robust_cusp.attacks.checks import Diagnosis
-from robust_cusp.attacks.evasion import Alarm, blended, selective, unsquashed
+from robust_cusp.attacks.evasion import Alarm, blended, imitating, likeness, selective, unsquashed
 from robust_cusp.attacks.found import Found
 from robust_cusp.attacks.judge import Judge, Verdict
 from robust_cusp.attacks.linear import estimated_gradients
@@ -59,7 +59,7 @@ class Adaptive:
         self.doubted, self.flat_scores = diagnosis.doubted, 0
         self.judge, self.alarm, self.labels, self.generator = judge, alarm, labels, generator
         self.budget = BUDGETS[effort]
-        self.best = clean.copy()
+        self.clean, self.best = clean, clean.copy()
         self.everyone = torch.arange(len(labels), device=labels.device)
 
     def attack(self, ball: Ball, seeds: list[Verdict]) -> Verdict:
@@ -84,6 +84,7 @@ class Adaptive:
         self._rationed(self._blend)
         if len(rows := self.everyone[(self._gaps() > 0) & (self._gaps() < _NEARLY)]):
             self._blend(rows, patience=3)
+        self._imitate()
         self._try_rounding()
         flat = self._flagged_and_flat()
         self.flat_scores += len(flat)
@@ -100,6 +101,26 @@ class Adaptive:
 
     def _flagged(self) -> Tensor:
         return self.everyone[self.best.wrong & ~self._below(self.alarm.threshold)]
+
+    def _imitate(self) -> None:
+        """Each flagged image copies the nearest quiet clean image of another class, then lowers its score again."""
+        rows, scores = self._flagged(), self.clean.scores[self.alarm.name]
+        quiet = (scores <= self.alarm.threshold) & (scores <= scores.median())
+        usable = quiet & (self.clean.prediction != self.labels[rows, None])
+        if not (served := usable.any(dim=1)).any():
+            return
+        rows, pixels = rows[served], self.clean.images.flatten(1)
+        donors = self.clean[torch.cdist(pixels[rows], pixels).where(usable[served], torch.inf).argmin(dim=1)]
+        alarm, ball, targets = self.alarm[rows], self.ball[rows], donors.prediction
+        wanted = torch.cat(self.exact.classifier.judged(donors.images, likeness))
+        objective = imitating(self.exact, alarm, self.labels[rows], targets, wanted)
+        found = annealed(objective, ball.project(donors.images), ball, self.budget.steps, _FIRST_STEP)
+        self._record(rows, targets, found)
+        if (left := self._gaps()[rows] > 0).any():
+            rows, targets = rows[left], targets[left]
+            objective = self._objective(self.exact, rows, targets)
+            found = blended(objective, self.alarm, found.images[left], ball[left], self.budget.blended_steps)
+            self._record(rows, targets, found)
 
     def _try_rounding(self) -> None:
         """Clean images are 8-bit and attacked ones are not, which a detector may have picked up on."""

@@ -73,11 +73,31 @@ def selective(search: Search, alarm: Alarm, labels: Tensor, targets: Tensor) -> 
 
     def loss(output: Output, *columns: Tensor) -> Reading:
         reading, lead, quiet = _parts(search, alarm, alarm.guide, output, *columns)
-        followed = torch.where(lead > search.slack, quiet, lead).nan_to_num(0, 0, 0)
-        # The value ranks the points; the gradient is that of whichever goal is followed.
-        return Reading(reading.value + (followed - followed.detach()), reading.success)
+        return _following(reading, torch.where(lead > search.slack, quiet, lead))
 
     return Objective(search, loss, (labels, targets, alarm.threshold, alarm.floor))
+
+
+def likeness(output: Output) -> Tensor:
+    """The deepest view of an image that is known to us, and that a detector is likely to read."""
+    return output.ranking if output.features is None else output.features
+
+
+def imitating(search: Search, alarm: Alarm, labels: Tensor, targets: Tensor, wanted: Tensor) -> Objective:
+    """Make the `likeness` that of a clean image, whatever the detector does with it (Sabour et al., "Adversarial
+    Manipulation of Deep Representations"). This goes where the score's own gradient leads into a local minimum."""
+
+    def loss(output: Output, wanted: Tensor, *columns: Tensor) -> Reading:
+        reading = _parts(search, alarm, alarm.guide, output, *columns)[0]
+        return _following(reading, -(likeness(output) - wanted).square().sum(dim=1))
+
+    return Objective(search, loss, (wanted, labels, targets, alarm.threshold, alarm.floor))
+
+
+def _following(reading: Reading, goal: Tensor) -> Reading:
+    """The reading's value still ranks the points, but its gradient is that of the goal."""
+    goal = goal.nan_to_num(0, 0, 0)
+    return Reading(reading.value + (goal - goal.detach()), reading.success)
 
 
 def blended(
