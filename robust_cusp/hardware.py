@@ -27,6 +27,12 @@ def choose_device(name: str = "auto") -> torch.device:
     return probe.device
 
 
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only CUDA has an exception for it; MPS and the CPU say so in words."""
+    words = ("MPS backend out of memory", "DefaultCPUAllocator")
+    return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
+
+
 def keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel at once, so every batch pays again for fresh pages.
 
@@ -68,16 +74,22 @@ def mixed_precision(device: torch.device) -> torch.autocast:
 
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
-    """Switch off TF32, which CUDA convolutions use by default, and any autocast that the caller is in."""
+    """Switch off TF32, which CUDA convolutions use by default, and any autocast that the caller is in.
+
+    cuDNN is also held to repeatable kernels, so that a resumed run can equal an unbroken one.
+    """
     backends: Any = torch.backends
     switches = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
     before = [switch.fp32_precision for switch in switches]
     for switch in switches:
         switch.fp32_precision = "ieee"
+    choice_before = backends.cudnn.deterministic, backends.cudnn.benchmark
+    backends.cudnn.deterministic, backends.cudnn.benchmark = True, False
     try:
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
+        backends.cudnn.deterministic, backends.cudnn.benchmark = choice_before
         for switch, precision in zip(switches, before, strict=True):
             switch.fp32_precision = precision
 

@@ -51,7 +51,8 @@ STOP_AT_THE_BOUNDARY = {
 
 CUSP_SCORES = ("cusp-mse", "cusp-bce", "cusp-cnn")
 FEATURE_SCORES = ("geometrical", "distance", "trust", "covariance", "pca", "distillation", "certificates")
-SCORES = ("max-softmax", "entropy", "functional", "odin", "random", *CUSP_SCORES, "dirichlet-tcp", *FEATURE_SCORES)
+TCP_SCORES = ("ce-tcp", "dirichlet-tcp")
+SCORES = ("max-softmax", "entropy", "functional", "odin", "random", *CUSP_SCORES, *TCP_SCORES, *FEATURE_SCORES)
 SAMPLE_COLUMNS = (
     "model", "attack", "norm", "eps", "index", "label", "prediction", "perturbation", "target_score", "breaking_eps",
     "broken_by",

@@ -103,6 +103,19 @@ def test_saved_models_have_every_score_and_none_looks_at_the_labels(cli, tmp_pat
 
 
 @pytest.mark.usefixtures("no_figures")
+def test_adaptive_can_aim_at_every_score(cli, tmp_path):
+    scores = [name for name in SCORES if name != "dirichlet-tcp"]
+    options = ["--data", write_shapes(tmp_path), *TINY, "--methods", "cusp", "--samples", 8, "--effort", "quick"]
+    status, printed = cli(
+        "attack", *options, "--eps", 1, "--attacks", "adaptive", "--scores", ",".join(scores), "--out", "run"
+    )
+    assert status == 0, printed
+    slipped = pd.read_csv("run/detection.csv").query("attack == 'adaptive'").set_index("score")["undetected_error"]
+    # With no limit, any clean image of another class is wrong and unflagged.
+    assert set(slipped.index) == set(scores) and slipped.min() == 1, slipped
+
+
+@pytest.mark.usefixtures("no_figures")
 def test_a_model_trained_on_a_single_file_is_tested_only_on_its_held_out_images(cli, tmp_path):
     data = f"{write_shapes(tmp_path)}-train.npz"
     assert cli("train", "--data", data, "--batch-size", 32, "--methods", "baseline", "--out", "models", *TINY)[0] == 0

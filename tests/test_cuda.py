@@ -42,3 +42,12 @@ def test_the_main_job_runs(cli, tmp_path):
     summary = pd.read_csv("run/summary.csv")
     assert summary.query("attack == 'clean'")["accuracy"].min() > 0.9
     assert summary.query("attack == 'pgd' and eps == 0.5")["accuracy"].max() == 0
+
+
+def test_training_is_repeatable(cli, tmp_path, monkeypatch):
+    for run in ("first", "second"):
+        monkeypatch.setenv("ROBUST_CUSP_CACHE", str(tmp_path / f"{run}-cache"))
+        options = ["--data", write_shapes(tmp_path), "--methods", "cusp", "--width", 16, "--epochs", 2, "--out", run]
+        assert cli("train", *options)[0] == 0
+    first, second = (robust_cusp.load_model(tmp_path / run / "cusp").state_dict() for run in ("first", "second"))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)

@@ -216,17 +216,25 @@ def test_epsilon_applies_after_preprocessing_which_is_reported():
     assert result.samples["perturbation"].max() == pytest.approx(0.03, abs=1e-6)
 
 
-def test_running_out_of_memory_halves_the_batch():
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory (MPS allocated")])
+@pytest.mark.parametrize("attack", ["pgd", "torchattacks:FGSM", "art:fgm"])
+def test_running_out_of_memory_in_the_backward_pass_halves_the_batch(attack, error):
     model, images, labels = linear()
 
-    def small_device(batch):
-        if len(batch) > 12:
-            raise torch.OutOfMemoryError
+    def small_device(gradient):
+        if len(gradient) > (12 if attack == "pgd" else 32):  # the self-checks, on 32 images, must not meet it first
+            raise error
+
+    def watched(batch):
+        if batch.requires_grad:
+            batch.register_hook(small_device)
         return batch
 
-    assert quick(nn.Sequential(Apply(small_device), model), (images, labels)).summary.equals(
-        quick(model, (images, labels)).summary
+    cramped, roomy = (
+        robust_cusp.sweep(module, (images, labels), 0.03, attacks=attack)
+        for module in (nn.Sequential(Apply(watched), model), model)
     )
+    assert cramped.summary.equals(roomy.summary) and cramped.summary["accuracy_drop"].max() > 0.2
 
 
 class Wide(nn.Module):

@@ -91,9 +91,29 @@ def test_each_method_learns_every_class_and_is_trained_once(data, method, monkey
             ModelStore(CPU).trained(other_recipe, other_data)
 
 
+def test_training_that_runs_out_of_memory_takes_its_batches_in_parts(data, monkeypatch):
+    loss = Trainer._loss
+
+    def with_room_for(most):
+        def cramped(trainer, images, *rest):
+            if len(images) > most:
+                raise torch.OutOfMemoryError
+            return loss(trainer, images, *rest)
+
+        monkeypatch.setattr(Trainer, "_loss", cramped)
+
+    with_room_for(10)
+    facts = ModelStore(CPU).trained(replace(RECIPE, epochs=4, seed=7), data).training
+    assert facts["batch_parts"] == 4 and facts["validation_accuracy"] > 0.9
+    with_room_for(1)
+    with pytest.raises(InputError, match="does not fit"):
+        ModelStore(CPU).trained(replace(RECIPE, seed=8), data)
+
+
 def test_stand_ins_compute_what_the_model_does(data):
     network = ModelStore(CPU).trained(replace(RECIPE, method="cusp", epochs=6), data).network.requires_grad_(False)
     images = torch.from_numpy(data.test.images())
+    network.backbone.blocks[3].norm1.weight[0] *= -1  # such a scale cannot move past the ReLU
     for precision, build in stand_ins(network, images):
         torch.testing.assert_close(
             build()(images).logits, network(images).logits, rtol=0, atol=0.5 if precision == "bf16" else 1e-3

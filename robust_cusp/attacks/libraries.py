@@ -83,16 +83,19 @@ class LibraryAttack:
     def __call__(self, search: Search, ball: Ball, labels: Tensor, seed: int) -> Tensor:
         model, eps = _Logits(search).eval(), float(ball.eps[0])
         classes = search.evidence(ball.centre[:1]).shape[1]
-        batch_size = search.classifier.batch_size or len(ball)
-        settings = self._settings(ball.norm, eps, classes, seed % 2**31, batch_size)
         run = {"art": self._art, "torchattacks": self._torchattacks, "autoattack": self._autoattack}[self.library]
-        try:
-            with _state_restored(), private_randomness(seed, labels.device), torch.enable_grad():
-                return run(model, ball.centre.clone(), labels, classes, batch_size, settings).to(labels.device)
-        except (ValueError, TypeError, IndexError, AssertionError) as error:
-            raise InputError(
-                f"{self.name} failed ({first_line(error)}). Check its settings, or use our own worst-case attack."
-            ) from error
+        while True:
+            batch_size = min(search.classifier.batch_size or len(ball), len(ball))
+            settings = self._settings(ball.norm, eps, classes, seed % 2**31, batch_size)
+            try:
+                with _state_restored(), private_randomness(seed, labels.device), torch.enable_grad():
+                    return run(model, ball.centre.clone(), labels, classes, batch_size, settings).to(labels.device)
+            except RuntimeError as error:
+                search.classifier.halve_batch(error, batch_size)
+            except (ValueError, TypeError, IndexError, AssertionError) as error:
+                raise InputError(
+                    f"{self.name} failed ({first_line(error)}). Check its settings, or use our own worst-case attack."
+                ) from error
 
     def _settings(self, norm: str, eps: float, classes: int, seed: int, batch_size: int) -> dict[str, Any]:
         given = _SETTINGS.get(self.name, {}) | dict(self.settings)

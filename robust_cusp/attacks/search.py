@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from robust_cusp.attacks.rewrites import Rewrites
+from robust_cusp.hardware import is_out_of_memory
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.fast import StandIn
 from robust_cusp.models.output import Output
@@ -68,10 +69,9 @@ class Search:
         if value.requires_grad:
             try:
                 (gradient,) = torch.autograd.grad(value.sum(), images, retain_graph=keep_graph, allow_unused=True)
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError:  # a layer with no backward pass masks gradients like any other
-                gradient = None
+            except RuntimeError as error:  # a layer with no backward pass masks gradients like any other
+                if is_out_of_memory(error):
+                    raise
         gradient = torch.zeros_like(images) if gradient is None else gradient
         largest = gradient.abs().amax(dim=(1, 2, 3))
         tally = self.classifier.tally

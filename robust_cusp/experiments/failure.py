@@ -1,31 +1,24 @@
 """Does uncertainty tell the model's wrong predictions from its right ones?"""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pandas as pd
 import torch
 from scipy.special import expit
 
-from robust_cusp.experiments.study import Scorer, Setup, over_seeds
-from robust_cusp.hardware import private_randomness
+from robust_cusp.experiments.study import Setup, over_seeds
 from robust_cusp.metrics import failure_curves, failure_measures
-from robust_cusp.models.heads import ConfidenceNetwork
-from robust_cusp.models.network import Network
-from robust_cusp.models.output import Score
 from robust_cusp.results import Study
 from robust_cusp.scores import direct
 from robust_cusp.scores.catalogue import outputs_of
-from robust_cusp.training.batches import ResidentData
-from robust_cusp.training.confidence import augmented_examples, fit_confidence
-from robust_cusp.training.losses import confidence_loss
+from robust_cusp.training.confidence import plain_confidence
 
 # Each method's scores, with the names that the papers give them.
 DETECTORS = {
     "baseline": {
         "max-softmax": "CE-MCP",
-        "tcp": "CE-TCP",
+        "ce-tcp": "CE-TCP",
         "entropy": "entropy",
         "functional": "functional",
         "trust": "trust score",
@@ -49,7 +42,9 @@ def run(setup: Setup) -> Study:
             model = setup.model(method, seed, surrogate=method == "cusp" or setup.recipe.backbone == "preact-resnet18")
             own, trained_on = {}, {"dirichlet-tcp": model.saved.training.get("confidence_errors")}
             if method == "baseline":
-                own["tcp"], trained_on["tcp"] = _plain_confidence(model, setup, seed)
+                own["ce-tcp"], trained_on["ce-tcp"] = plain_confidence(
+                    model.catalogue.classifier, setup.data.train, replace(setup.recipe, seed=seed)
+                )
             if method == "cusp":
                 trained_on["cusp-cnn"] = round(
                     (1 - model.saved.training["validation_accuracy"]) * len(setup.data.validation)
@@ -80,14 +75,3 @@ def run(setup: Setup) -> Study:
         "curves": pd.concat(curves),
     }
     return Study({}, tables | ({"histograms": pd.concat(histograms)} if histograms else {}))
-
-
-def _plain_confidence(model: Scorer, setup: Setup, seed: int) -> tuple[Score, int]:
-    """Corbiere et al.'s confidence network: the same network and examples as IAD-TCP, but plain squared error."""
-    network, device = model.catalogue.classifier.module, setup.place.device
-    assert isinstance(network, Network)
-    examples = augmented_examples(network, ResidentData(setup.data.train, device), replace(setup.recipe, seed=seed))
-    with private_randomness(seed, device):
-        confidence = ConfidenceNetwork(examples.features.shape[1], examples.logits.shape[1]).to(device)
-    fit_confidence(confidence, examples, seed, partial(confidence_loss, error_weight=1.0, constraint_weight=0.0))
-    return (lambda output: -confidence(output.features, output.logits)), examples.errors

@@ -22,6 +22,8 @@ from robust_cusp.models.saving import weights_hash
 from robust_cusp.scores.catalogue import Catalogue
 from robust_cusp.scores.direct import direct_scores
 from robust_cusp.settings import SweepSettings
+from robust_cusp.training.confidence import plain_confidence
+from robust_cusp.training.recipe import Recipe
 
 _FLOOR_QUANTILE = 0.05
 
@@ -91,7 +93,11 @@ def prepare(candidate: Candidate, settings: SweepSettings, device: torch.device,
     catalogue = Catalogue(classifier, sample, candidate.seen.train if candidate.seen else None, seed=settings.seed)
     if validation and "cusp-cnn" in settings.scores and sample.surrogate is not None:
         validation, catalogue.held_out = hold_out(validation, len(validation) // 2)
-    scores, targets = _scores(catalogue, candidate.own_scores, settings.scores)
+    fitted, ce_tcp_errors = {}, None
+    if candidate.seen and model.training and "ce-tcp" in settings.scores and sample.confidence is None:
+        recipe = Recipe(**model.training["recipe"])
+        fitted["ce-tcp"], ce_tcp_errors = plain_confidence(classifier, candidate.seen.train, recipe)
+    scores, targets = _scores(catalogue, fitted, candidate.own_scores, settings.scores)
     judge = Judge(classifier, scores)
     predictions, clean_scores = scored(judge, split)
     if not candidate.just_trained or settings.min_clean_accuracy is not None:
@@ -118,18 +124,21 @@ def prepare(candidate: Candidate, settings: SweepSettings, device: torch.device,
         "thresholds_from": "validation" if validation else "two folds",
         "threshold_images": len(validation) if validation else len(split) // 2,
         "training": model.training,
+        "ce_tcp_errors": ce_tcp_errors,
     }
     return Subject(model.name, classifier, split, scores, targets, predictions, clean_scores, thresholds, floors, facts)
 
 
 def _scores(
-    catalogue: Catalogue, own: Mapping[str, Score], asked: tuple[str, ...]
+    catalogue: Catalogue, fitted: Mapping[str, Score], own: Mapping[str, Score], asked: tuple[str, ...]
 ) -> tuple[dict[str, Score], list[str]]:
     """Every score to report, and the names of those to attack."""
     scores = direct_scores(catalogue.sample)
     default = list(scores)[-1]
     scores = {"max-softmax": scores["max-softmax"]} | scores
-    scores |= {name: score for name in asked if name not in scores and (score := catalogue.get(name))}
+    scores |= {
+        name: score for name in asked if name not in scores and (score := fitted.get(name) or catalogue.get(name))
+    }
     scores |= {name: _checked(name, score, catalogue.sample) for name, score in own.items()}
     targets = list(scores) if "all" in asked else [name for name in asked if name in scores]
     return scores, list(dict.fromkeys([*(targets or [default]), *own]))

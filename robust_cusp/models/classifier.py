@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from robust_cusp.errors import InputError
+from robust_cusp.hardware import is_out_of_memory
 from robust_cusp.models.batch_size import default_batch_size
 from robust_cusp.models.network import Network
 from robust_cusp.models.output import Output
@@ -96,13 +97,19 @@ class Classifier:
             try:
                 results.append(work(slice(start, start + size)))
                 start += size
-            except torch.OutOfMemoryError as error:
-                if size == 1:
-                    raise InputError(
-                        f"One image does not fit in the memory of {self.device}. Use --device cpu."
-                    ) from error
-                self.batch_size = size * draws // 2
+            except RuntimeError as error:
+                self.halve_batch(error, size, draws)
         return results
+
+    def halve_batch(self, error: RuntimeError, size: int, draws: int = 1) -> None:
+        """After a batch of `size` ran out of memory. Any other error is raised again."""
+        if not is_out_of_memory(error):
+            raise error
+        if size == 1:
+            raise InputError(
+                f"One image does not fit in the memory of {self.device}. Use another --device, or a smaller --resize."
+            ) from error
+        self.batch_size = size * draws // 2
 
 
 def _private_copy(module: nn.Module) -> nn.Module:

@@ -109,14 +109,15 @@ def _detection(sweep: Sweep) -> Iterator[Finding]:
             )
         yield Finding("detector", {"no": "critical", "yes": "info"}.get(verdict.answer, "warning"), message)
     for model, facts in sweep.models.items():
-        if errors := (facts["training"] or {}).get("confidence_errors"):
-            found = sweep.mistakes[sweep.mistakes["model"] == model].set_index("score")["auroc"]
-            if found["dirichlet-tcp"] < found["max-softmax"]:
+        found = sweep.mistakes[sweep.mistakes["model"] == model].set_index("score")["auroc"]
+        learned = {"dirichlet-tcp": (facts["training"] or {}).get("confidence_errors")}
+        for score, errors in (learned | {"ce-tcp": facts.get("ce_tcp_errors")}).items():
+            if errors and found[score] < found["max-softmax"]:
                 yield Finding(
                     "learned-confidence-loses",
                     "info",
-                    f"{model}: at finding the model's own errors on clean images, dirichlet-tcp (AUROC "
-                    f"{found['dirichlet-tcp']:.3f}, trained on {errors:,} errors) loses to max-softmax "
+                    f"{model}: at finding the model's own errors on clean images, {score} (AUROC "
+                    f"{found[score]:.3f}, trained on {errors:,} errors) loses to max-softmax "
                     f"({found['max-softmax']:.3f}).",
                 )
 

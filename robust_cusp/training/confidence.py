@@ -2,14 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from robust_cusp.data.split import Split
 from robust_cusp.fitting import fit_small
-from robust_cusp.hardware import mixed_precision
+from robust_cusp.hardware import mixed_precision, private_randomness
+from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.heads import ConfidenceNetwork
 from robust_cusp.models.network import Network
+from robust_cusp.models.output import Score
 from robust_cusp.storage import derived_seed
 from robust_cusp.training.batches import ResidentData
 from robust_cusp.training.losses import confidence_loss
@@ -57,3 +61,17 @@ def fit_confidence(
         return loss(confidence(examples.features[rows], logits), logits, examples.labels[rows])
 
     fit_small(confidence, batch_loss, len(examples.labels), seed)
+
+
+def plain_confidence(classifier: Classifier, train: Split, recipe: Recipe) -> tuple[Score, int]:
+    """CE-TCP (Corbiere et al.): the Dirichlet model's confidence network and examples, but plain squared error.
+
+    Returns the score, and the number of errors that it was trained on.
+    """
+    network, device = classifier.module, classifier.device
+    assert isinstance(network, Network)
+    examples = augmented_examples(network, ResidentData(train, device), recipe)
+    with private_randomness(recipe.seed, device):
+        confidence = ConfidenceNetwork(examples.features.shape[1], examples.logits.shape[1]).to(device)
+    fit_confidence(confidence, examples, recipe.seed, partial(confidence_loss, error_weight=1.0, constraint_weight=0.0))
+    return (lambda output: -confidence(output.features, output.logits)), examples.errors

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError
-from robust_cusp.hardware import mixed_precision, private_randomness
+from robust_cusp.hardware import is_out_of_memory, mixed_precision, private_randomness
+from robust_cusp.models.convolutions import use_winograd
 from robust_cusp.models.network import Architecture, Network
 from robust_cusp.models.patterns import make_patterns
 from robust_cusp.progress import Advance, unwatched
@@ -24,6 +25,7 @@ Perturb = Callable[[Network, Tensor, Tensor, Recipe, float, torch.Generator], tu
 
 DISSOLVE_POWER = 10
 MAX_GRADIENT_NORM = 5.0
+_SMALLEST_PART = 4
 
 
 def initial_network(recipe: Recipe, train: Split) -> Network:
@@ -52,10 +54,13 @@ class Trainer:
     perturb: Perturb | None = None
     team: Team = SOLO
     epochs_done: int = 0
+    parts: int = 1
+    """How many passes a batch takes."""
 
     def __post_init__(self) -> None:
         self.device = self.data.images.device
         self.network.to(self.device).to(memory_format=torch.channels_last)
+        use_winograd(self.network)
         if self.network.confidence is not None:
             self.network.confidence.requires_grad_(False)
         self.weights = [weight for weight in self.network.parameters() if weight.requires_grad]
@@ -94,9 +99,7 @@ class Trainer:
             progress = (self.epochs_done + (step + 0.5) / self.steps_per_epoch) / recipe.epochs
             for group in self.optimiser.param_groups:
                 group["lr"] = recipe.learning_rate * min(progress / 0.2, (1 - progress) / 0.8)
-            loss = self._loss(images[share], labels[share], progress, generator)
-            self.optimiser.zero_grad()
-            loss.backward()
+            self._take_gradients(images[share], labels[share], progress, generator)
             nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM, foreach=self.device.type != "mps")
             self.optimiser.step()
             advance(1 / self.steps_per_epoch)
@@ -104,6 +107,25 @@ class Trainer:
         self.epochs_done += 1
         if not all(weight.isfinite().all() for weight in self.weights):
             raise InputError(f"Training {recipe.method} diverged in epoch {self.epochs_done}. Lower --learning-rate.")
+
+    def _take_gradients(self, images: Tensor, labels: Tensor, progress: float, generator: torch.Generator) -> None:
+        """Out of memory, the batch goes through in twice as many parts, whose gradients add up."""
+        while True:
+            self.optimiser.zero_grad()
+            try:
+                for part, truth in zip(images.tensor_split(self.parts), labels.tensor_split(self.parts), strict=True):
+                    (self._loss(part, truth, progress, generator) * (len(truth) / len(labels))).backward()
+                return
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                # One of several processes cannot start a step again: the others are waiting for its gradients.
+                if self.team.size > 1 or len(labels) < 2 * self.parts * _SMALLEST_PART:
+                    raise InputError(
+                        f"Training does not fit in the memory of {self.device}. Lower the batch size or --width, "
+                        "or use a smaller --resize."
+                    ) from error
+                self.parts *= 2
 
     def _loss(self, images: Tensor, labels: Tensor, progress: float, generator: torch.Generator) -> Tensor:
         recipe = self.recipe

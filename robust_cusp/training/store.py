@@ -17,7 +17,7 @@ from filelock import FileLock
 from robust_cusp.data.partition import Partition
 from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError, first_line
-from robust_cusp.hardware import has_native_bf16
+from robust_cusp.hardware import has_native_bf16, true_float32
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.network import Network
 from robust_cusp.models.saving import SavedModel, load_model, save_model, weights_hash
@@ -30,7 +30,7 @@ from robust_cusp.training.loop import Perturb, Trainer, initial_network
 from robust_cusp.training.recipe import Recipe
 
 TRAINING_VERSION = 1
-"""Raise this when a change to the code gives other weights for the same recipe, or old ones will be reused."""
+"""Raise this when a change gives other weights for the same recipe, beyond rounding, or old ones will be reused."""
 _SECONDS_BETWEEN_GPU_CHECKPOINTS = 20
 _SHOWN_CLASSES = 10
 
@@ -54,7 +54,8 @@ class ModelStore:
             if saved := self.team.from_leader(lambda: _cached(folder)):
                 return saved
             checkpoint = folder.with_suffix(".checkpoint")
-            trained = self._train(network, recipe, data, checkpoint, title or recipe.method)
+            with true_float32(self.device):
+                trained = self._train(network, recipe, data, checkpoint, title or recipe.method)
             if self.team.leads:
                 save_model(trained, folder)
                 checkpoint.unlink(missing_ok=True)
@@ -109,6 +110,8 @@ class ModelStore:
                 stored_at = time.monotonic()
 
         facts: dict[str, Any] = {"recipe": asdict(recipe), **data.origin, "images": len(data.train)}
+        if trainer.parts > 1:
+            facts["batch_parts"] = trainer.parts
         if network.confidence is not None and self.team.leads:
             examples = augmented_examples(network, resident, recipe)
             fit_confidence(network.confidence, examples, recipe.seed)
