@@ -5,11 +5,16 @@ A peer that is not installed is left out.
 
 import argparse
 import copy
+import math
+import pkgutil
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
+from statistics import fmean
 from unittest import mock
 
 import numpy as np
@@ -28,6 +33,12 @@ from robust_cusp.training.recipe import Recipe
 from robust_cusp.training.store import ModelStore
 
 STEPS = 20
+OURS = "robust-cusp"
+STAGES = {
+    "self-checks": "robust_cusp.experiments.planning.diagnose",
+    "steps": "robust_cusp.attacks.single.pgd",
+    "more steps for near misses": "robust_cusp.attacks.single.apgd",
+}
 Attack = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -124,47 +135,70 @@ def gradient_flops(job: Job) -> float:
     return counter.get_total_flops()
 
 
-def compare(title: str, job: Job) -> list[list[str]]:
-    device, results = job.images.device, {}
-    for peer in filter(find_spec, PEERS):
+@contextmanager
+def stage_clock() -> Iterator[Counter[str]]:
+    """Seconds in each of `STAGES`."""
+    seconds: Counter[str] = Counter()
+
+    def clocked(stage: str, function: Callable) -> Callable:
+        def call(*arguments: object) -> object:
+            started = time.perf_counter()
+            result = function(*arguments)
+            seconds[stage] += time.perf_counter() - started
+            return result
+
+        return call
+
+    with ExitStack() as patches:
+        for stage, name in STAGES.items():
+            patches.enter_context(mock.patch(name, clocked(stage, pkgutil.resolve_name(name))))
+        yield seconds
+
+
+def compare(title: str, job: Job, peers: list[str], rounds: int) -> list[list[str]]:
+    device, sweeps = job.images.device, {}
+    for peer in filter(find_spec, peers):
         size = best_batch_size(peer, job)
-        results[f"{peer}, batch {size}"] = timed(partial(peer_sweep, peer, job, size))
-    fastest = min((seconds for seconds, _ in results.values()), default=float("nan"))
-    our_sweep(
-        Job(job.network, job.images[:64], job.labels[:64], job.epsilons[:1], min(job.steps, 2))
-    )  # as warm as the peers
-    rates = {"robust-cusp": matrix_rate(device, torch.bfloat16 if has_native_bf16(device) else torch.float32)}
-    results["robust-cusp"] = timed(partial(our_sweep, job))
+        sweeps[f"{peer}, batch {size}"] = partial(peer_sweep, peer, job, size)
+    our_sweep(replace(job, images=job.images[:8], labels=job.labels[:8], steps=1))  # as warm as the peers
+    runs = {name: [timed(work)] for name, work in sweeps.items()}
+    rival = min(runs, key=lambda name: runs[name][0][0], default=None)
+    with stage_clock() as stages:
+        runs[OURS] = [timed(partial(our_sweep, job))]
+        # Taking turns keeps a busy minute of the machine from deciding the ratio.
+        for _ in range(rounds - 1 if rival else 0):
+            runs[rival].append(timed(sweeps[rival]))
+            runs[OURS].append(timed(partial(our_sweep, job)))
+    rates = {OURS: matrix_rate(device, torch.bfloat16 if has_native_bf16(device) else torch.float32)}
     if job.steps > 1 and has_native_bf16(device):
         with mock.patch("robust_cusp.models.fast.has_native_bf16", return_value=False):
-            results["robust-cusp, float32 only"] = timed(partial(our_sweep, job))
-        rates["robust-cusp, float32 only"] = matrix_rate(device, torch.float32)
+            runs[f"{OURS}, float32 only"] = [timed(partial(our_sweep, job))]
+        rates[f"{OURS}, float32 only"] = matrix_rate(device, torch.float32)
+
+    means = {name: fmean(seconds for seconds, _ in results) for name, results in runs.items()}
     attacked = int((job.network(job.images).prediction == job.labels).sum())
     flops = gradient_flops(job) * attacked * job.steps * len(job.epsilons)
     rows = []
-    for name, (seconds, accuracies) in results.items():
+    for name, seconds in means.items():
         share = f"{flops / seconds / rates[name]:.0%}" if name in rates and job.steps > 1 else ""
-        rows.append(
-            [
-                title,
-                name,
-                f"{seconds:.1f}",
-                f"{fastest / seconds:.2f}",
-                share,
-                ", ".join(f"{100 * a:.1f}" for a in accuracies),
-            ]
-        )
+        accuracies = ", ".join(f"{100 * accuracy:.1f}" for accuracy in runs[name][0][1])
+        rows.append([title, name, f"{seconds:.1f}", f"{means.get(rival, math.nan) / seconds:.2f}", share, accuracies])
         print(*rows[-1], sep=" | ", flush=True)
+    ours = means[OURS] * len(runs[OURS])
+    print("Our time:", ", ".join(f"{stage} {seconds / ours:.0%}" for stage, seconds in stages.items()), flush=True)
     return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--widths", type=int, nargs="+", default=[16, 64])
-    parser.add_argument("--images", type=int, nargs="+", default=[500, 100], help="for PGD at each width")
+    parser.add_argument("--images", type=int, nargs="+", default=[500, 256], help="for PGD at each width")
     parser.add_argument(
         "--epochs", type=int, nargs="+", default=[5, 1], help="of training on the sample, at each width"
     )
+    parser.add_argument("--attacks", nargs="+", choices=["pgd", "fgsm"], default=["pgd", "fgsm"])
+    parser.add_argument("--peers", nargs="+", choices=list(PEERS), default=list(PEERS))
+    parser.add_argument("--rounds", type=int, default=1, help="for us and the fastest peer; the mean is reported")
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
     keep_freed_memory()  # as the command line does; the peers gain from it too
@@ -180,14 +214,14 @@ def main() -> None:
             .requires_grad_(False)
         )
         many = torch.arange(count, device=device) % len(labels)
-        rows += compare(
-            f"PGD-{STEPS}, width {width}, {count} images",
-            Job(network, images[many], labels[many], parse_eps("0.01:0.08", 4), STEPS),
-        )
-        if width == options.widths[0]:
-            rows += compare(
-                f"FGSM, width {width}, {len(labels)} images", Job(network, images, labels, parse_eps("0.01:0.3"), 1)
-            )
+        jobs = {}
+        if "pgd" in options.attacks:
+            job = Job(network, images[many], labels[many], parse_eps("0.01:0.08", 4), STEPS)
+            jobs[f"PGD-{STEPS}, width {width}, {count} images"] = job
+        if "fgsm" in options.attacks and width == options.widths[0]:
+            jobs[f"FGSM, width {width}, {len(labels)} images"] = Job(network, images, labels, parse_eps("0.01:0.3"), 1)
+        for title, job in jobs.items():
+            rows += compare(title, job, options.peers, options.rounds)
     print_table(
         ["Work", "Tool", "Seconds", "Times the fastest peer", "Of the matrix rate", "Accuracy, %"], rows, device
     )

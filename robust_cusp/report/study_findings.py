@@ -27,7 +27,8 @@ def _label_flip(study: Study) -> Iterator[str]:
         )
         yield (
             f"With {rate:.0%} flipped, {model}'s {found['score']} {verdict} on the affected classes than on the rest "
-            f"(p = {p_value:.2g}): {sides}, against {rises['rise_elsewhere'].iloc[0]:+.3f}. It finds the flipped "
+            f"(p {'< 0.001' if p_value < 0.001 else f'= {p_value:.2g}'}): {sides}, against "
+            f"{rises['rise_elsewhere'].iloc[0]:+.3f}. It finds the flipped "
             "training "
             f"labels with AUROC {_spread(found, 'auroc')}, or {_spread(found, 'auroc_given_label')} when held "
             "against the given label."
@@ -60,7 +61,8 @@ def _failure(study: Study) -> Iterator[str]:
         return
     usable = table[~table.index.str.startswith("oracle")].sort_values("auroc", ascending=False)
     best = usable.iloc[0]
-    yield f"{best.name} finds errors best: AUROC {_spread(best, 'auroc')}, at {percent(best['accuracy'])} accuracy."
+    yield f"{best.name} has the highest AUROC, {_spread(best, 'auroc')}, at {percent(best['accuracy'])} accuracy."
+    by_seed = study.results["failure_by_seed"].pivot_table("auroc", "seed", "detector")
     for learned, plain in (
         ("CUSP MSE", "CE-MCP"),
         ("CUSP CNN", "CE-MCP"),
@@ -72,10 +74,18 @@ def _failure(study: Study) -> Iterator[str]:
             errors = (
                 "" if math.isnan(ours["errors_trained_on"]) else f", trained on {ours['errors_trained_on']:,.0f} errors"
             )
-            side = "above" if ours["auroc"] > theirs["auroc"] else "not above"
+            above = by_seed[learned] > by_seed[plain]
+            side = "above" if above.any() else "not above"
+            seeds = (
+                ""
+                if len(above) == 1
+                else f", in {above.sum()} of {len(above)} seeds"
+                if above.any()
+                else ", in any seed"
+            )
             yield (
                 f"{learned} ({_spread(ours, 'auroc')}{errors}) is {side} the largest softmax, {plain} "
-                f"({_spread(theirs, 'auroc')})."
+                f"({_spread(theirs, 'auroc')}){seeds}."
             )
     yield "The oracles use the true label, so they are not detectors."
 

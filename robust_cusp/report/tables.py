@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -122,14 +123,15 @@ def mistakes_table(sweep: Sweep) -> Table:
 def frame_table(title: str, frame: pd.DataFrame) -> Table:
     """An experiment's table, with each `_sd` column folded into its mean."""
 
-    def show(value: object) -> str:
+    def cell(row: dict[str, Any], column: str) -> str:
+        value, deviation = row[column], row.get(f"{column}_sd", np.nan)
         if not isinstance(value, float):
             return str(value)
-        return f"{value:,.0f}" if value >= 100 else f"{value:.1e}" if 0 < abs(value) < 1e-3 else decimal(value, 3)
-
-    def cell(row: dict[str, object], column: str) -> str:
-        deviation = row.get(f"{column}_sd")
-        return show(row[column]) + ("" if pd.isna(deviation) else f" ± {deviation:.2g}")
+        if column == "p" and value < 0.001:
+            return "< 0.001"
+        largest = frame[column].abs().max()
+        digits = 0 if largest >= 10 and column != "eps" else 5 if 0 < largest < 0.01 else 3
+        return decimal(value, digits) + ("" if np.isnan(deviation) else f" ± {deviation:.{digits}f}")
 
     words = [column for column in frame if not pd.api.types.is_numeric_dtype(frame[column])]
     columns = words + [column for column in frame if column not in (*words, "seeds") and not column.endswith("_sd")]
