@@ -7,6 +7,7 @@ from scipy.optimize import linprog
 from toys import accuracy, affine, finding_ids, linear
 
 import robust_cusp
+import robust_cusp.experiments.evasion
 
 EPS = 0.08
 
@@ -126,3 +127,26 @@ def test_a_detector_gets_no_credit_for_attacks_that_8_bit_files_would_hide():
     result = robust_cusp.review(model, (images, labels), "8/255,26/255", effort="quick", scores={"grid": off_the_grid})
     unflagged = result.detection.query("score == 'grid'")["undetected_error"].to_numpy()
     assert (unflagged >= 1 - accuracy(result, "worst-case-8bit") - 1e-9).all()
+
+
+class WithMaps(torch.nn.Module):
+    """Dark images are class 0 and bright ones class 1. Its features are maps, not a vector."""
+
+    def forward(self, images):
+        lead = images.sum(dim=(1, 2, 3)) - 8
+        return robust_cusp.Output(torch.stack([-lead, lead], dim=1) / 2, 2 * images)
+
+
+def test_a_score_full_of_local_minima_is_beaten_though_each_chunk_holds_one_class(monkeypatch):
+    monkeypatch.setitem(robust_cusp.experiments.evasion._CHUNK_LIMITS, "cpu", (50, 10**6))
+    labels = torch.arange(100) // 50
+    noise = torch.randn(100, 1, 4, 4, generator=torch.Generator().manual_seed(0))
+    images = 0.35 + 0.3 * labels.view(-1, 1, 1, 1) + 0.01 * noise
+
+    def narrow_well(output):
+        offset = output.logits.diff()[:, 0].abs() - 2.4  # near 0 on clean images
+        return torch.where(offset.abs() < 0.15, offset.abs(), 1 + 0.05 * torch.cos(8 * offset))
+
+    # Every image of the other class is within reach.
+    result = robust_cusp.sweep(WithMaps(), (images, labels), 0.4, attacks="adaptive", scores={"well": narrow_well})
+    assert result.detection.query("score == 'well'")["undetected_error"].tolist() == [1]

@@ -216,7 +216,7 @@ def test_epsilon_applies_after_preprocessing_which_is_reported():
     assert result.samples["perturbation"].max() == pytest.approx(0.03, abs=1e-6)
 
 
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory (MPS allocated")])
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")])
 @pytest.mark.parametrize("attack", ["pgd", "torchattacks:FGSM", "art:fgm"])
 def test_running_out_of_memory_in_the_backward_pass_halves_the_batch(attack, error):
     model, images, labels = linear()
@@ -235,6 +235,21 @@ def test_running_out_of_memory_in_the_backward_pass_halves_the_batch(attack, err
         for module in (nn.Sequential(Apply(watched), model), model)
     )
     assert cramped.summary.equals(roomy.summary) and cramped.summary["accuracy_drop"].max() > 0.2
+
+
+def test_a_device_fault_is_never_taken_for_a_masked_gradient():
+    model, images, labels = linear()
+
+    def fail(gradient):
+        raise RuntimeError("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED")
+
+    def watched(batch):
+        if batch.requires_grad:
+            batch.register_hook(fail)
+        return batch
+
+    with pytest.raises(RuntimeError, match="CUDNN"):
+        quick(nn.Sequential(Apply(watched), model), (images, labels))
 
 
 class Wide(nn.Module):

@@ -59,7 +59,7 @@ class Adaptive:
         self.doubted, self.flat_scores = diagnosis.doubted, 0
         self.judge, self.alarm, self.labels, self.generator = judge, alarm, labels, generator
         self.budget = BUDGETS[effort]
-        self.clean, self.best = clean, clean.copy()
+        self.best = clean.copy()
         self.everyone = torch.arange(len(labels), device=labels.device)
 
     def attack(self, ball: Ball, seeds: list[Verdict]) -> Verdict:
@@ -104,17 +104,19 @@ class Adaptive:
 
     def _imitate(self) -> None:
         """Each flagged image copies the nearest quiet clean image of another class, then lowers its score again."""
-        rows, scores = self._flagged(), self.clean.scores[self.alarm.name]
-        quiet = (scores <= self.alarm.threshold) & (scores <= scores.median())
-        usable = quiet & (self.clean.prediction != self.labels[rows, None])
+        if not len(rows := self._flagged()):
+            return
+        decoys, classes = self.alarm.decoys()
+        usable = classes != self.labels[rows, None]
         if not (served := usable.any(dim=1)).any():
             return
-        rows, pixels = rows[served], self.clean.images.flatten(1)
-        donors = self.clean[torch.cdist(pixels[rows], pixels).where(usable[served], torch.inf).argmin(dim=1)]
-        alarm, ball, targets = self.alarm[rows], self.ball[rows], donors.prediction
-        wanted = torch.cat(self.exact.classifier.judged(donors.images, likeness))
+        rows = rows[served]
+        alarm, ball = self.alarm[rows], self.ball[rows]
+        nearest = torch.cdist(ball.centre.flatten(1), decoys.flatten(1)).where(usable[served], torch.inf).argmin(dim=1)
+        decoys, targets = decoys[nearest], classes[nearest]
+        wanted = torch.cat(self.exact.classifier.judged(decoys, likeness))
         objective = imitating(self.exact, alarm, self.labels[rows], targets, wanted)
-        found = annealed(objective, ball.project(donors.images), ball, self.budget.steps, _FIRST_STEP)
+        found = annealed(objective, ball.project(decoys), ball, self.budget.steps, _FIRST_STEP)
         self._record(rows, targets, found)
         if (left := self._gaps()[rows] > 0).any():
             rows, targets = rows[left], targets[left]

@@ -13,6 +13,7 @@ from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.objectives import cross_entropy, leads, margin
 from robust_cusp.attacks.search import Search
 from robust_cusp.attacks.square import square
+from robust_cusp.hardware import is_device_fault
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.fast import stand_ins
 
@@ -116,7 +117,9 @@ def _with_gradients(search: Search, images: Tensor, labels: Tensor, failed: dict
     non_finite_before = int(tally.non_finite_gradients)
     try:
         plain = gradient(search, images)
-    except RuntimeError:
+    except RuntimeError as error:
+        if is_device_fault(error):
+            raise
         search = replace(search, opaque=True)
         plain = gradient(search, images)
     if non_finite := int(tally.non_finite_gradients) - non_finite_before:

@@ -1,6 +1,7 @@
 """Objectives and steps for an attacker who must be wrong and also stay under a detector's alarm."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -27,6 +28,9 @@ class Alarm:
     attacked images ranked above the clean ones, and flatter the AUROC."""
     slope: Score
     """Ranks images as the score does, without a final sigmoid; the guide, if the score has no gradient at all."""
+
+    decoys: Callable[[], tuple[Tensor, Tensor]]
+    """Clean images of many classes that raise no alarm, and their predictions."""
 
     def __getitem__(self, rows: Tensor) -> "Alarm":
         return replace(self, threshold=self.threshold[rows], floor=self.floor[rows])
@@ -80,7 +84,7 @@ def selective(search: Search, alarm: Alarm, labels: Tensor, targets: Tensor) -> 
 
 def likeness(output: Output) -> Tensor:
     """The deepest view of an image that is known to us, and that a detector is likely to read."""
-    return output.ranking if output.features is None else output.features
+    return (output.ranking if output.features is None else output.features).flatten(1)
 
 
 def imitating(search: Search, alarm: Alarm, labels: Tensor, targets: Tensor, wanted: Tensor) -> Objective:

@@ -114,7 +114,8 @@ class LibraryAttack:
                 "targeted": False,
             },
         }
-        return {key: value for key, value in offered.items() if key in self.parameters} | given
+        settings = {key: value for key, value in offered.items() if key in self.parameters} | given
+        return settings | ({"batch_size": min(given["batch_size"], batch_size)} if "batch_size" in given else {})
 
     def _art(self, model: nn.Module, images: Tensor, labels: Tensor, classes: int, _: int, settings: dict) -> Tensor:
         from art.estimators.classification import PyTorchClassifier

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from robust_cusp.attacks.rewrites import Rewrites
-from robust_cusp.hardware import is_out_of_memory
+from robust_cusp.hardware import is_device_fault
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.fast import StandIn
 from robust_cusp.models.output import Output
@@ -46,11 +46,13 @@ class Search:
         rewritten = images.requires_grad and (self.through_rounding or self.softness > 0)
         if self.inside_box and images.requires_grad:
             images = images + (images.clamp(_INSET, 1 - _INSET) - images).detach()
+        # The probe vouches for a stand-in's true gradients only, and its ReLUs may see other scales.
+        stand_in = None if self.softness else self.stand_in
         with Rewrites(self.through_rounding, self.softness) if rewritten else nullcontext():
             if self.draws > 1:
-                output = replace(self.classifier.averaged(images, self.draws, self.stand_in), assumed=None)
+                output = replace(self.classifier.averaged(images, self.draws, stand_in), assumed=None)
             else:
-                output = self.classifier(images, self.stand_in)
+                output = self.classifier(images, stand_in)
         return output
 
     def climbed(self, output: Output) -> Tensor:
@@ -70,7 +72,7 @@ class Search:
             try:
                 (gradient,) = torch.autograd.grad(value.sum(), images, retain_graph=keep_graph, allow_unused=True)
             except RuntimeError as error:  # a layer with no backward pass masks gradients like any other
-                if is_out_of_memory(error):
+                if is_device_fault(error):
                     raise
         gradient = torch.zeros_like(images) if gradient is None else gradient
         largest = gradient.abs().amax(dim=(1, 2, 3))

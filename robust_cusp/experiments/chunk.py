@@ -1,5 +1,6 @@
 """Every attack, at every epsilon, on one chunk of one model's images."""
 
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -139,7 +140,15 @@ class ChunkSweep:
         subject, has_gradient = self.subject, name not in self.plan.gradient_free_scores
         threshold, floor = self._own(subject.thresholds[name]), self._own(subject.floors[name])
         slope = unsquashed(subject.scores[name]) if has_gradient else max_softmax
-        alarm = Alarm(name, subject.scores[name], GUIDES.get(name, slope), threshold, floor, slope)
+        alarm = Alarm(
+            name,
+            subject.scores[name],
+            GUIDES.get(name, slope),
+            threshold,
+            floor,
+            slope,
+            cache(partial(subject.decoys, name)),
+        )
         return Adaptive(
             self.plan.diagnosis, self.judge, alarm, self.clean, self.labels, self.settings.effort, self._generator(name)
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -14,6 +15,7 @@ from robust_cusp.data.partition import Partition, hold_out
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.experiments import preflight
+from robust_cusp.hardware import is_device_fault
 from robust_cusp.metrics import alarm_threshold
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.loading import LoadedModel
@@ -26,6 +28,7 @@ from robust_cusp.training.confidence import plain_confidence
 from robust_cusp.training.recipe import Recipe
 
 _FLOOR_QUANTILE = 0.05
+_MOST_DECOYS, _DECOY_VALUES = 500, 4_000_000
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,18 @@ class Subject:
     thresholds: dict[str, np.ndarray]
     floors: dict[str, np.ndarray]
     facts: dict[str, Any]
+
+    def decoys(self, score: str) -> tuple[Tensor, Tensor]:
+        """The quieter half of each predicted class, taking turns by class up to a limit. They come from all the images,
+        because one chunk of sorted data holds a single class."""
+        scores = pd.Series(self.clean_scores[score])[self.clean_scores[score] <= self.thresholds[score]]
+        classes = scores.groupby(self.predictions[scores.index])
+        turn = classes.rank(method="first")[scores <= classes.transform("median")]
+        most = min(_MOST_DECOYS, max(2, _DECOY_VALUES // int(np.prod(self.split.shape))))
+        rows = np.sort(turn.sort_values(kind="stable").index[:most])
+        images = self.split[rows].images() if len(rows) else np.empty((0, *self.split.shape), np.float32)
+        device = self.classifier.device
+        return torch.from_numpy(images).to(device), torch.from_numpy(self.predictions[rows]).to(device)
 
 
 def scored(judge: Judge, split: Split) -> tuple[np.ndarray, dict[str, np.ndarray]]:
@@ -151,7 +166,9 @@ def _checked(name: str, score: Score, sample: Output) -> Score:
         output = replace(output, raw=tree_map_only(Tensor, _full_precision, output.raw))
         try:
             values = score(output)
-        except RuntimeError:
+        except RuntimeError as error:
+            if is_device_fault(error):
+                raise
             values = score(replace(output.map(Tensor.detach), raw=tree_map_only(Tensor, Tensor.detach, output.raw)))
         return torch.as_tensor(values, device=output.logits.device).float().reshape(len(output.logits))
 
