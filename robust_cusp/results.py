@@ -52,6 +52,15 @@ class Sweep:
         rows = self.samples[self.samples["attack"] == "clean"]
         return {name: rows[rows["model"] == name].set_index("index") for name in self.models}
 
+    def errors_trained_on(self, model: str) -> dict[str, int]:
+        """For each of the model's confidence networks."""
+        facts = self.models[model]
+        counts = {
+            "dirichlet-tcp": (facts["training"] or {}).get("confidence_errors"),
+            "ce-tcp": facts.get("ce_tcp_errors"),
+        }
+        return {score: count for score, count in counts.items() if count is not None}
+
     def rows(self, model: str, attack: str, eps: float) -> pd.DataFrame:
         samples = self.samples
         return samples[(samples["model"] == model) & (samples["attack"] == attack) & (samples["eps"] == eps)]
@@ -188,6 +197,8 @@ class Study:
     record: dict[str, Any]
     results: dict[str, pd.DataFrame]
     gallery: dict[str, np.ndarray] = field(default_factory=dict)
+    sweeps: list[Sweep] = field(default_factory=list)
+    """Those behind the tables. They are not stored, but their failed self-checks become findings."""
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return self.results

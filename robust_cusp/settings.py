@@ -49,10 +49,14 @@ STOP_AT_THE_BOUNDARY = {
 }
 """Where the prediction has only just changed, any score looks good, so these say nothing about detection."""
 
-CUSP_SCORES = ("cusp-mse", "cusp-bce", "cusp-cnn")
+SCORE_METHODS = {
+    **dict.fromkeys(["cusp-mse", "cusp-bce", "cusp-cnn"], ("cusp",)),
+    "ce-tcp": ("baseline", "cusp"),
+    "dirichlet-tcp": ("dirichlet",),
+}
+"""The scores that only some methods have."""
 FEATURE_SCORES = ("geometrical", "distance", "trust", "covariance", "pca", "distillation", "certificates")
-TCP_SCORES = ("ce-tcp", "dirichlet-tcp")
-SCORES = ("max-softmax", "entropy", "functional", "odin", "random", *CUSP_SCORES, *TCP_SCORES, *FEATURE_SCORES)
+SCORES = ("max-softmax", "entropy", "functional", "odin", "random", *SCORE_METHODS, *FEATURE_SCORES)
 SAMPLE_COLUMNS = (
     "model", "attack", "norm", "eps", "index", "label", "prediction", "perturbation", "target_score", "breaking_eps",
     "broken_by",

@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -14,6 +17,7 @@ from toys import survives, write_shapes, write_user_files
 
 from robust_cusp import InputError
 from robust_cusp.runs import RunFolder, claimed
+from robust_cusp.training.loop import Trainer
 
 # Runs the command line without figures, logs each epoch and chunk, and sends itself a signal before the nth of them.
 DRIVER = """
@@ -33,7 +37,10 @@ def logged(owner, name):
             os.kill(os.getpid(), int(os.environ["SIGNAL"]))
         left[0] -= 1
         result = work(*arguments)
-        print("DID", name, flush=True)
+        sys.stdout.write(f"DID {name}\\n")
+        if name == "train_epoch":
+            sys.stdout.write(f"WEIGHTS {sum(weight.double().sum().item() for weight in arguments[0].weights)}\\n")
+        sys.stdout.flush()
         return result
     setattr(owner, name, run)
 
@@ -74,8 +81,11 @@ def finish(process):
     return process.returncode, [line[4:] for line in printed.splitlines() if line.startswith("DID ")], printed
 
 
-def test_a_run_killed_again_and_again_gives_the_same_tables_and_repeats_no_work(tmp_path):
-    arguments = ["attack", "--data", write_shapes(tmp_path), *TRAINED, "--out"]
+@pytest.mark.parametrize(
+    "changes", [[], ["--methods", "cusp", "--attacks", "worst-case,adaptive", "--effort", "quick"]]
+)
+def test_a_run_killed_again_and_again_gives_the_same_tables_and_repeats_no_work(tmp_path, changes):
+    arguments = ["attack", "--data", write_shapes(tmp_path), *TRAINED, *changes, "--out"]
     unbroken = start(tmp_path, *arguments, "unbroken", ROBUST_CUSP_CACHE="first")
     work = []
     # In training, in the attacks, and with everything done but run.json.
@@ -122,6 +132,29 @@ def test_a_full_disk_is_reported_and_the_run_resumes(cli, tmp_path, monkeypatch)
     assert Path("run/samples.parquet").read_bytes() == Path("unbroken/samples.parquet").read_bytes()
 
 
+def test_a_disk_that_fills_during_training_loses_no_stored_epoch(cli, tmp_path, monkeypatch):
+    arguments = ["train", "--data", write_shapes(tmp_path), "--methods", "cusp", "--width", 2, "--epochs", 3, "--out"]
+    write = Path.write_bytes
+
+    def write_half_of_the_second(path, content):
+        if not any(tmp_path.glob("small/models/cusp-*.checkpoint")):
+            return write(path, content)
+        write(path, content[: len(content) // 2])
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setenv("ROBUST_CUSP_CACHE", "roomy")
+    assert cli(*arguments, "unbroken")[0] == 0
+    monkeypatch.setenv("ROBUST_CUSP_CACHE", "small")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", write_half_of_the_second)
+        assert "No space left" in cli(*arguments, "run")[1]
+    with mock.patch.object(Trainer, "train_epoch", autospec=True, side_effect=Trainer.train_epoch) as epochs:
+        assert cli(*arguments, "run")[0] == 0
+    assert epochs.call_count == 2
+    for name in ("weights.safetensors", "history.safetensors"):
+        assert Path("run/cusp", name).read_bytes() == Path("unbroken/cusp", name).read_bytes()
+
+
 def test_two_runs_cannot_share_a_folder(tmp_path):
     with claimed(tmp_path, "attack", {}) as folder:
         folder.store("piece", b"work")
@@ -140,12 +173,12 @@ def torchrun(folder, *arguments):
         start(folder, *arguments, "--device", "cpu", "--out", "run", launcher=launcher, GLOO_SOCKET_IFNAME=loopback)
     )
     assert status == 0, printed
-    return did
+    return did, printed
 
 
 def test_two_processes_count_every_image_once(tmp_path):
     toy, options = write_user_files(tmp_path, count=37)
-    did = torchrun(tmp_path, "attack", *options, "--eps", 0.04, "--attacks", "worst-case", "--effort", "quick")
+    did, _ = torchrun(tmp_path, "attack", *options, "--eps", 0.04, "--attacks", "worst-case", "--effort", "quick")
     assert did.count("finish") == 1
     rows = pd.read_parquet(tmp_path / "run/samples.parquet").query("attack == 'worst-case'")
     assert rows["index"].tolist() == list(range(37))
@@ -154,6 +187,8 @@ def test_two_processes_count_every_image_once(tmp_path):
 
 def test_two_processes_train_one_model(tmp_path):
     settings = ["--methods", "dirichlet", "--width", 4, "--epochs", 5, "--batch-size", 33, "--learning-rate", 0.01]
-    torchrun(tmp_path, "train", "--data", write_shapes(tmp_path), *settings)
+    _, printed = torchrun(tmp_path, "train", "--data", write_shapes(tmp_path), *settings)
+    after_each_epoch = Counter(re.findall(r"WEIGHTS (-?[\d.]+)", printed))
+    assert list(after_each_epoch.values()) == [2] * 5  # both processes hold the same weights
     record = json.loads((tmp_path / "run/run.json").read_text())
     assert record["processes"] == 2 and record["models"]["dirichlet"]["validation_accuracy"] > 0.9

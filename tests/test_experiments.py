@@ -1,12 +1,14 @@
 """Each experiment on a case whose answer is known."""
 
 import json
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.special import expit
 from sklearn.covariance import EmpiricalCovariance
 from sklearn.decomposition import PCA
 from sklearn.neighbors import NearestNeighbors
@@ -15,8 +17,13 @@ from toys import shapes_data, write_shapes
 from robust_cusp import metrics
 from robust_cusp.cli.requests import experiment_request
 from robust_cusp.data.damage import class_pairs, corrupt, flip_labels
+from robust_cusp.data.named import NAMED
 from robust_cusp.data.sources import load_dataset
+from robust_cusp.experiments.label_flip import rises_by_group
+from robust_cusp.experiments.study import over_seeds
 from robust_cusp.models.output import Output
+from robust_cusp.report.study_findings import STUDIES
+from robust_cusp.results import Study
 from robust_cusp.scores import features
 
 TINY = ["--width", 4, "--epochs", 6, "--learning-rate", 0.01, "--train-batch-size", 32]
@@ -54,6 +61,13 @@ def test_label_flip_raises_uncertainty_on_the_flipped_class(experiment):
     assert (table("finding")["auroc_given_label"] > 0.85).all()
 
 
+def test_a_loss_of_confidence_everywhere_is_no_rise_on_the_hard_classes():
+    hard = np.arange(400) < 200
+    log_odds = np.random.default_rng(0).normal(-6 + 3 * hard)
+    (row,) = rises_by_group(expit(log_odds), expit(log_odds + 1), {"affected": hard})
+    assert row["rise"] > 5 * row["rise_elsewhere"] and row["auroc"] == 0.5 and not row["p"] < 0.05
+
+
 def test_ood_is_at_chance_for_the_same_data_and_perfect_for_the_oracle_on_other_data(experiment, tmp_path, cli):
     np.savez("noise.npz", x=np.random.default_rng(0).integers(0, 256, (80, 20, 20, 3), dtype=np.uint8), y=np.zeros(80))
     options = ["--methods", "baseline,cusp", "--patterns", "digits"]
@@ -64,6 +78,11 @@ def test_ood_is_at_chance_for_the_same_data_and_perfect_for_the_oracle_on_other_
         and scores["distance"] > 0.9
         and abs(scores["random"] - 0.5) < 0.15
     )
+    np.savez("noise.npz", x=np.zeros((80, 12, 12)), y=np.zeros(80))
+    again = cli(
+        "experiment", "ood", "--data", tmp_path / "shapes", *TINY, *options, "--other", "noise.npz", "--out", "run"
+    )
+    assert again[0] == 2 and "the other data was" in again[1]
     assert cli("experiment", "ood", "--data", "shapes", *TINY, *options, "--other", "shapes", "--out", "same")[0] == 0
     assert pd.read_csv("same/ood.csv").query("score != 'oracle'")["auroc"].tolist() == pytest.approx([0.5] * 13)
 
@@ -155,12 +174,24 @@ def test_hardening_teaches_a_model_to_ignore_a_fragile_feature(experiment):
     assert table.loc["hardened", "worst_case_accuracy"] == pytest.approx(0.9, abs=0.02)
 
 
+@pytest.mark.parametrize(("last_seed", "wins"), [(0.05, True), (0.5, False)])
+def test_a_model_beats_adversarial_training_only_if_it_does_in_every_seed(last_seed, wins):
+    columns = ["seed", "model", "training", "undetected_error", "p_holm"]
+    rows = [(seed, "baseline", "hardened", 0.25, np.nan) for seed in range(3)]
+    rows += [(seed, "cusp", "dissolving", share, 1e-5) for seed, share in enumerate((0.05, 0.05, last_seed))]
+    table = pd.DataFrame(rows, columns=columns).assign(eps=0.05)
+    tables = {"hardening": over_seeds(table, ["model", "training", "eps"]), "hardening_by_seed": table}
+    (sentence,) = STUDIES["hardening"][2](Study({"norm": "linf"}, tables))
+    assert ("Significantly fewer" in sentence) == wins
+
+
 @pytest.mark.parametrize(
     "recipe", sorted((Path(__file__).parents[1] / "experiments").rglob("*.toml")), ids=lambda path: path.stem
 )
 def test_the_shipped_recipes_are_valid(recipe):
     from robust_cusp.cli import options, requests
 
+    assert tomllib.loads(recipe.read_text())["data"] in (*NAMED, "tiny-imagenet")
     if "experiment =" in recipe.read_text():
         assert experiment_request(str(recipe), {})[0] in recipe.stem
     else:

@@ -15,8 +15,11 @@ from robust_cusp.errors import InputError
 from robust_cusp.experiments.subjects import Candidate
 from robust_cusp.models.loading import HUBS, LoadedModel, holds_its_weights, load_spec
 from robust_cusp.models.output import Score
+from robust_cusp.models.patterns import FAMILIES, make_patterns
 from robust_cusp.models.user_code import import_function
 from robust_cusp.settings import check_own_score_name
+from robust_cusp.storage import digest_of
+from robust_cusp.training.recipe import Recipe
 
 
 def dataset_of(options: Options, key: str = "data") -> Dataset:
@@ -111,3 +114,10 @@ def given_candidates(
     return [
         Candidate(model, dataset, seen, scores, classes_named) for model, seen in zip(models, partitions, strict=True)
     ]
+
+
+def pattern_hashes(options: Options, recipe: Recipe, class_names: tuple[str, ...]) -> dict[str, list[str]]:
+    """For the identity of a run whose patterns come from files. Patterns that cannot be made fail here."""
+    made = {family: make_patterns(family, class_names, recipe.pattern_size) for family in options.get("patterns", ())}
+    hashes = [digest_of(patterns.tolist())[:16] for family, patterns in made.items() if family not in FAMILIES]
+    return {"the patterns": hashes} if hashes else {}

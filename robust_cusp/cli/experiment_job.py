@@ -11,7 +11,6 @@ from robust_cusp.data.partition import partition
 from robust_cusp.experiments import corruption, failure, hardening, label_flip, ood
 from robust_cusp.experiments.study import Setup
 from robust_cusp.hardware import true_float32
-from robust_cusp.models.patterns import make_patterns
 from robust_cusp.provenance import provenance
 from robust_cusp.report import tables, terminal
 from robust_cusp.report.study_findings import conclude_study
@@ -32,17 +31,17 @@ EXPERIMENTS = {
 def experiment_job(name: str, options: Options, recipe: Recipe) -> None:
     dataset = candidates.dataset_of(options)
     data = partition(dataset, candidates.preprocessing_of(options))
-    for family in options.get("patterns", ()):
-        make_patterns(family, data.train.class_names, recipe.pattern_size)  # fails now if it is going to
     own = {key: options[key] for key in (*EXPERIMENT_OPTIONS[name], "patterns", "norm") if key in options}
     inputs = {
         "--eps": options.get("eps"),
         "experiment": name,
         "the data": [data.train.fingerprint[:16], data.test.fingerprint[:16]],
+        **candidates.pattern_hashes(options, recipe, data.train.class_names),
     }
     shown = dict(own)
     if "other" in own:
         own["other"] = candidates.dataset_of(options, "other")
+        inputs["the other data"] = ood.other_images(own["other"], data.test.shape).fingerprint[:16]
     seeds = tuple(range(recipe.seed, recipe.seed + options.get("seeds", 1)))
     samples = sample_count(options, getattr(EXPERIMENTS[name], "DEFAULT_SAMPLES", None))
 

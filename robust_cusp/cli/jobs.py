@@ -44,6 +44,7 @@ def sweep_job(options: Options, settings: SweepSettings, recipe: Recipe) -> bool
     else:
         data = partition(dataset, candidates.preprocessing_of(options))
         inputs["the data"] = [data.train.fingerprint[:16], data.test.fingerprint[:16]]
+        inputs |= candidates.pattern_hashes(options, recipe, data.train.class_names)
 
     with workspace("review" if settings.review else "attack", options, inputs) as space:
         if not space.finished:
@@ -84,7 +85,9 @@ def train_job(options: Options, recipe: Recipe) -> None:
     dataset = candidates.dataset_of(options)
     data = partition(dataset, candidates.preprocessing_of(options))
     methods = options.get("methods", METHODS)
-    with workspace("train", options, {"the data": data.train.fingerprint, "batch size": recipe.batch_size}) as space:
+    inputs: dict[str, Any] = {"the data": data.train.fingerprint, "batch size": recipe.batch_size}
+    inputs |= candidates.pattern_hashes(options, recipe, data.train.class_names)
+    with workspace("train", options, inputs) as space:
         trained = (
             {}
             if space.finished

@@ -5,7 +5,7 @@ from dataclasses import replace
 from robust_cusp.cli.options import OPTIONS, Options, resolve
 from robust_cusp.epsilon import parse_eps
 from robust_cusp.errors import InputError, unknown_name
-from robust_cusp.settings import CUSP_SCORES, METHODS, SweepSettings
+from robust_cusp.settings import METHODS, SCORE_METHODS, SweepSettings
 from robust_cusp.training.recipe import Recipe
 
 QUICK_WIDTH, QUICK_EPOCHS, QUICK_SAMPLES = 16, 5, 500
@@ -40,9 +40,9 @@ def sweep_settings(options: Options, review: bool) -> SweepSettings:
             )
     scores = tuple(name for name in options.get("scores", ()) if ":" not in name)
     for name in scores if "model" not in options else ():
-        needed = "cusp" if name in CUSP_SCORES else "dirichlet" if name == "dirichlet-tcp" else None
-        if needed and needed not in options.get("methods", METHODS):
-            raise InputError(f"The score {name} needs a {needed} model. Add {needed} to --methods.")
+        able = SCORE_METHODS.get(name, METHODS)
+        if not set(able) & set(options.get("methods", METHODS)):
+            raise InputError(f"The score {name} needs a {able[0]} model. Add {able[0]} to --methods.")
     same = (
         "attacks",
         "norm",

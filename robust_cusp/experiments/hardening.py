@@ -17,6 +17,8 @@ from robust_cusp.settings import REVIEW_ATTACKS, SweepSettings
 DEFAULT_EPS = {"linf": 0.05, "l2": 1.0}
 DEFAULT_SAMPLES = 200
 REFERENCE = ("baseline", "hardened")
+_ALARM_COLUMNS = ["false_alarms", "undetected_error", "undetected_error_low", "undetected_error_high"]
+_WITHIN_A_SEED = ("undetected_error_low", "undetected_error_high", "p_holm")
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def run(setup: Setup) -> Study:
         "hardened": {"adversarial_eps": trained, "norm": norm},
         "dissolving": {"adversarial_eps": trained, "norm": norm, "dissolve": True},
     }
-    dataset, tables = replace(setup.dataset, test=setup.dataset.test[setup.data.test.positions]), []
+    dataset, sweeps = replace(setup.dataset, test=setup.dataset.test[setup.data.test.positions]), []
     for seed in setup.seeds:
         candidates = [
             Candidate(
@@ -60,14 +62,17 @@ def run(setup: Setup) -> Study:
             for saved in [setup.model(method, seed, None, variant, **changes).saved]
         ]
         sweep = run_sweep(candidates, settings, replace(setup.place, journal=_SeedJournal(setup.place.journal, seed)))
-        tables.append(_measures(sweep).assign(seed=seed))
-    table = pd.concat(tables, ignore_index=True)
-    summary = over_seeds(table.drop(columns="p_holm"), ["model", "training", "score", "eps"])
-    return Study({"trained_eps": trained, "norm": norm}, {"hardening": summary, "hardening_by_seed": table})
+        sweeps.append(sweep)
+    table = pd.concat([_measures(sweep).assign(seed=seed) for seed, sweep in zip(setup.seeds, sweeps, strict=True)])
+    summary = over_seeds(table.drop(columns=list(_WITHIN_A_SEED)), ["model", "training", "score", "eps"])
+    tables = {"hardening": summary, "hardening_by_seed": table.reset_index(drop=True)}
+    return Study({"trained_eps": trained, "norm": norm}, tables, sweeps=sweeps)
 
 
 def _measures(sweep: Sweep) -> pd.DataFrame:
     rows, accuracy = [], sweep.accuracy.set_index(["model", "attack", "eps"])["accuracy"]
+
+    alarms = sweep.alarms[sweep.alarms["attack"] == "adaptive"].set_index(["model", "eps"])
 
     def slipped(name: str, eps: float) -> np.ndarray:
         return sweep.undetected(name, sweep.rows(name, "adaptive", eps), sweep.models[name]["own_score"])
@@ -79,10 +84,8 @@ def _measures(sweep: Sweep) -> pd.DataFrame:
             rows.append(
                 dict(zip(("model", "training"), name.split(), strict=True))
                 | {"score": facts["own_score"], "eps": eps, "clean_accuracy": accuracy[name, "clean", 0.0]}
-                | {
-                    "worst_case_accuracy": accuracy[name, "worst-case", eps],
-                    "undetected_error": slipped(name, eps).mean(),
-                }
+                | {"worst_case_accuracy": accuracy[name, "worst-case", eps]}
+                | alarms.loc[(name, eps), _ALARM_COLUMNS].to_dict()
                 | {"p_holm": paired_p_value(slipped(name, eps), slipped(reference, eps)) if compared else np.nan}
             )
     table = pd.DataFrame(rows)

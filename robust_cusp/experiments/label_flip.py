@@ -47,7 +47,7 @@ def run(setup: Setup) -> Study:
                 if rate == 0:
                     unflipped = uncertainty
                 else:
-                    rises += [key | row for row in _rises(uncertainty - unflipped, groups)]
+                    rises += [key | row for row in rises_by_group(unflipped, uncertainty, groups)]
                     finding.append(key | _finding(model, score, setup.data.train, noisy))
     keys = ["model", "score", "rate"]
     tables = {
@@ -59,27 +59,37 @@ def run(setup: Setup) -> Study:
         "rises": over_seeds(tables["rises_by_seed"], [*keys, "classes"]),
         "finding": over_seeds(tables["finding_by_seed"], keys),
     }
+    tables["rises"]["p"] = tables["rises_by_seed"].groupby([*keys, "classes"], sort=False)["p"].max().to_numpy()
+    tables["rises"].pop("p_sd")
     return Study({"pairs": [[names[source], names[target]] for source, target in pairs]}, tables)
 
 
-def _rises(rise: np.ndarray, groups: dict[str, np.ndarray]) -> Iterator[dict[str, Any]]:
-    rest = rise[~groups["affected"]]
+def rises_by_group(before: np.ndarray, after: np.ndarray, groups: dict[str, np.ndarray]) -> Iterator[dict[str, Any]]:
+    """The test is on each image's rank among all images. On the values themselves, a model that only lost confidence
+    everywhere would rise most on the hardest classes, which the look-alike ones are."""
+    rise, climb, rest = after - before, stats.rankdata(after) - stats.rankdata(before), ~groups["affected"]
     for name, members in groups.items():
-        row = {"classes": name, "rise": rise[members].mean()} if members.any() else None
-        if row and len(rest):
-            p_value = stats.mannwhitneyu(rise[members], rest, alternative="greater").pvalue
-            yield row | {"rise_elsewhere": rest.mean(), "auroc": auroc(rise[members], rest), "p": p_value}
-        elif row:
-            yield row | dict.fromkeys(["rise_elsewhere", "auroc", "p"], np.nan)
+        if not members.any():
+            continue
+        row = {"classes": name, "rise": rise[members].mean(), "rise_elsewhere": np.nan, "auroc": np.nan, "p": np.nan}
+        if rest.any():
+            p_value = stats.mannwhitneyu(climb[members], climb[rest], alternative="greater").pvalue
+            row |= {"rise_elsewhere": rise[rest].mean(), "auroc": auroc(climb[members], climb[rest]), "p": p_value}
+        yield row
 
 
 def _finding(model: Scorer, name: str, clean: Split, noisy: Split) -> dict[str, float]:
-    """How well the score picks out the flipped training images: as it is, and held against the given label."""
+    """How well the score picks out the flipped training images: as it is, held against the given label, and if it knew
+    no more than which classes were flipped from."""
     rows = stratified_rows(clean.labels, min(len(clean), _SEARCHED_IMAGES), seed=0)
     flipped, score = (clean.labels != noisy.labels)[rows], model.scores(name)[name]
     output = outputs_of(model.catalogue.classifier, noisy[rows])
     given = replace(output, assumed=torch.from_numpy(noisy.labels[rows]).to(output.logits.device))
     # The confidence network cannot be asked about a class; the Dirichlet mean, which it estimates, can.
     against_label = model.scores("max-softmax")["max-softmax"] if name == "dirichlet-tcp" else score
-    values = {"auroc": score(output).cpu().numpy(), "auroc_given_label": against_label(given).cpu().numpy()}
+    values = {
+        "auroc": score(output).cpu().numpy(),
+        "auroc_given_label": against_label(given).cpu().numpy(),
+        "auroc_class_alone": np.isin(clean.labels[rows], clean.labels[rows][flipped]).astype(float),
+    }
     return {column: auroc(found[flipped], found[~flipped]) for column, found in values.items()}

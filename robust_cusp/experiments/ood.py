@@ -13,10 +13,11 @@ from robust_cusp.data.damage import keep_classes
 from robust_cusp.data.partition import Partition
 from robust_cusp.data.pictures import preprocessed
 from robust_cusp.data.preprocessing import Preprocessing
-from robust_cusp.data.split import Split
+from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError
 from robust_cusp.experiments.study import Scorer, Setup, over_seeds
 from robust_cusp.metrics import auroc
+from robust_cusp.models.patterns import FAMILIES
 from robust_cusp.results import Study
 from robust_cusp.scores.catalogue import outputs_of
 
@@ -24,7 +25,6 @@ COMPARED = (
     "max-softmax", "functional", "entropy", "geometrical", "odin", "distance", "covariance", "pca", "distillation",
     "certificates", "random",
 )  # fmt: skip
-PAPER_FAMILIES = ("digits", "orthogonal", "random")
 HELD_OUT = 5
 
 
@@ -36,7 +36,7 @@ def run(setup: Setup) -> Study:
             held_out[str(seed)] = [unfamiliar.class_names[label] for label in np.unique(unfamiliar.labels)]
         for method in setup.methods:
             names = {"baseline": COMPARED, "cusp": ("cusp-mse", "cusp-bce"), "dirichlet": ("dirichlet-tcp",)}[method]
-            for family in setup.options.get("patterns", PAPER_FAMILIES) if method == "cusp" else [""]:
+            for family in setup.options.get("patterns", FAMILIES) if method == "cusp" else [""]:
                 model = setup.model(method, seed, data, family, **({"patterns": family} if family else {}))
                 scores = model.scores(*names)
                 (predictions, inside), (_, outside) = (model.read(split, **scores) for split in (familiar, unfamiliar))
@@ -54,9 +54,12 @@ def run(setup: Setup) -> Study:
     return Study(record, {"ood": over_seeds(table, ["model", "patterns", "score"]), "ood_by_seed": table})
 
 
+def other_images(other: Dataset, shape: tuple[int, int, int]) -> Split:
+    return preprocessed(other.test, Preprocessing(shape[1:], channels=shape[0]))[0]
+
+
 def _other_data(setup: Setup) -> tuple[Partition, Split, Split]:
-    channels, height, width = setup.test.shape
-    other = preprocessed(setup.options["other"].test, Preprocessing((height, width), channels=channels))[0]
+    other = other_images(setup.options["other"], setup.test.shape)
     return setup.data, setup.test, other.stratified(setup.samples, setup.seeds[0])
 
 

@@ -108,11 +108,10 @@ def _detection(sweep: Sweep) -> Iterator[Finding]:
                 f"{decimal(aware['auroc'])} against the adaptive attack (0.5 is chance)."
             )
         yield Finding("detector", {"no": "critical", "yes": "info"}.get(verdict.answer, "warning"), message)
-    for model, facts in sweep.models.items():
+    for model in sweep.models:
         found = sweep.mistakes[sweep.mistakes["model"] == model].set_index("score")["auroc"]
-        learned = {"dirichlet-tcp": (facts["training"] or {}).get("confidence_errors")}
-        for score, errors in (learned | {"ce-tcp": facts.get("ce_tcp_errors")}).items():
-            if errors and found[score] < found["max-softmax"]:
+        for score, errors in sweep.errors_trained_on(model).items():
+            if found[score] < found["max-softmax"]:
                 yield Finding(
                     "learned-confidence-loses",
                     "info",

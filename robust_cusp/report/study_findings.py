@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from robust_cusp.report.checks import check_findings
 from robust_cusp.report.findings import QUICK_SETTING
 from robust_cusp.report.wording import Finding, budget, listed, percent
 from robust_cusp.results import Study
@@ -14,24 +15,27 @@ def _spread(row: Any, name: str, digits: int = 3) -> str:
     return f"{row[name]:.{digits}f}" + ("" if math.isnan(deviation) else f" ± {deviation:.{digits}f}")
 
 
+def _p(value: float) -> str:
+    return "p < 0.001" if value < 0.001 else f"p = {value:.2g}"
+
+
 def _label_flip(study: Study) -> Iterator[str]:
-    by_seed, finding = study.results["rises_by_seed"], study.results["finding"].set_index(["model", "rate"])
+    finding = study.results["finding"].set_index(["model", "rate"])
     for (model, rate), rows in study.results["rises"].groupby(["model", "rate"], sort=False):
         rises, found = rows.set_index("classes"), finding.loc[model, rate]
-        p_value = by_seed[(by_seed["model"] == model) & (by_seed["rate"] == rate) & (by_seed["classes"] == "affected")][
-            "p"
-        ].max()
-        verdict = "rises more" if p_value < 0.05 else "does not clearly rise more"
         sides = listed(
-            f"{rises.loc[side, 'rise']:+.3f} on the classes {side}" for side in rises.index if side != "affected"
+            f"{rises.loc[side, 'rise']:+.3f} on the classes {side} ({_p(rises.loc[side, 'p'])})"
+            for side in rises.index
+            if side != "affected"
         )
+        p_value = rises.loc["affected", "p"]
+        verdict = "rises more" if p_value < 0.05 else "does not clearly rise more"
         yield (
             f"With {rate:.0%} flipped, {model}'s {found['score']} {verdict} on the affected classes than on the rest "
-            f"(p {'< 0.001' if p_value < 0.001 else f'= {p_value:.2g}'}): {sides}, against "
-            f"{rises['rise_elsewhere'].iloc[0]:+.3f}. It finds the flipped "
-            "training "
-            f"labels with AUROC {_spread(found, 'auroc')}, or {_spread(found, 'auroc_given_label')} when held "
-            "against the given label."
+            f"({_p(p_value)}): {sides}, against {rises['rise_elsewhere'].iloc[0]:+.3f}. It finds the flipped training "
+            f"labels with AUROC {_spread(found, 'auroc')}, where knowing the flipped classes alone gives "
+            f"{found['auroc_class_alone']:.3f}; the model's doubt about the given label gives "
+            f"{_spread(found, 'auroc_given_label')}."
         )
 
 
@@ -75,14 +79,8 @@ def _failure(study: Study) -> Iterator[str]:
                 "" if math.isnan(ours["errors_trained_on"]) else f", trained on {ours['errors_trained_on']:,.0f} errors"
             )
             above = by_seed[learned] > by_seed[plain]
-            side = "above" if above.any() else "not above"
-            seeds = (
-                ""
-                if len(above) == 1
-                else f", in {above.sum()} of {len(above)} seeds"
-                if above.any()
-                else ", in any seed"
-            )
+            side = "above" if ours["auroc"] > theirs["auroc"] else "not above"
+            seeds = f"; it leads in {above.sum()} of {len(above)} seeds" if len(above) > 1 else ""
             yield (
                 f"{learned} ({_spread(ours, 'auroc')}{errors}) is {side} the largest softmax, {plain} "
                 f"({_spread(theirs, 'auroc')}){seeds}."
@@ -107,15 +105,10 @@ def _hardening(study: Study) -> Iterator[str]:
                 f"{percent(rows.min())}."
             )
             continue
-        reference, p_values = (
-            rows["baseline", "hardened"],
-            by_seed[by_seed["eps"] == eps].groupby(["model", "training"])["p_holm"].max(),
-        )
-        better = [
-            f"{' '.join(key)} ({percent(value)})"
-            for key, value in rows.items()
-            if value < reference and p_values[key] < 0.05
-        ]
+        reference, seeds = rows["baseline", "hardened"], by_seed[by_seed["eps"] == eps].set_index(["model", "training"])
+        references = seeds["seed"].map(seeds.loc[[("baseline", "hardened")]].set_index("seed")["undetected_error"])
+        wins = ((seeds["undetected_error"] < references) & (seeds["p_holm"] < 0.05)).groupby(level=[0, 1]).all()
+        better = [f"{' '.join(key)} ({percent(value)})" for key, value in rows.items() if wins[key]]
         rival = rows.drop(("baseline", "hardened"))
         answer = (
             f"Significantly fewer, in every seed: {listed(better)}."
@@ -135,11 +128,10 @@ def _hardening(study: Study) -> Iterator[str]:
 STUDIES = {
     "label-flip": (
         "Uncertainty after flipping training labels",
-        "Each method is trained from the same start with and without flipped labels. Uncertainty is measured on "
-        "clean test "
-        "images: one minus the confidence, or CUSP's MSE. Each image's rise is compared between the affected "
-        "classes and the "
-        "rest by a one-sided Mann-Whitney test; with several seeds, the findings quote the largest p.",
+        "Each method is trained from the same weights with and without flipped labels. Uncertainty is measured on "
+        "clean test images: one minus the confidence, or CUSP's MSE. AUROC and p (one-sided Mann-Whitney) compare how "
+        "far the images of the affected classes and of the rest climb in the ranking by uncertainty, so a loss of "
+        "confidence everywhere does not count. That p describes one pair of models; over seeds, the largest is given.",
         _label_flip,
         {"rises": "Rise in uncertainty", "finding": "Finding the flipped training labels"},
     ),
@@ -185,6 +177,8 @@ def conclude_study(study: Study) -> None:
     record = study.record
     record["title"], record["method"], sentences, record["shown_tables"] = STUDIES[record["experiment"]]
     found = [Finding(record["experiment"], "info", sentence) for sentence in sentences(study)]
+    for sweep in study.sweeps:
+        found += [finding for finding in check_findings(sweep) if finding not in found]
     seeds = len(record["seeds"]["training"])
     noise = (
         "One seed does not measure training noise; add --seeds 3."

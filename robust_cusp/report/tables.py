@@ -108,11 +108,7 @@ def review_table(sweep: Sweep, most: int = 12) -> Table:
 def mistakes_table(sweep: Sweep) -> Table:
     rows = []
     for row in sweep.mistakes.itertuples():
-        trained_on = (
-            (sweep.models[row.model]["training"] or {}).get("confidence_errors")
-            if row.score == "dirichlet-tcp"
-            else None
-        )
+        trained_on = sweep.errors_trained_on(row.model).get(row.score)
         score = f"{row.score} (trained on {trained_on:,} errors)" if trained_on is not None else row.score
         rows.append([row.model, score, str(row.n_errors), decimal(row.auroc, 3)])
     return _by_model(

@@ -83,12 +83,13 @@ class Trainer:
             "network": self.network.state_dict(),
             "optimiser": self.optimiser.state_dict(),
             "epochs": self.epochs_done,
+            "parts": self.parts,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict(state["network"])
         self.optimiser.load_state_dict(state["optimiser"])
-        self.epochs_done = state["epochs"]
+        self.epochs_done, self.parts = state["epochs"], state.get("parts", 1)
 
     def train_epoch(self, advance: Advance = unwatched) -> None:
         recipe = self.recipe
