@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.optimize import linprog
-from toys import accuracy, affine, finding_ids, linear
+from toys import SHAPE, accuracy, affine, finding_ids, linear
 
 import robust_cusp
 import robust_cusp.experiments.evasion
@@ -150,3 +150,19 @@ def test_a_score_full_of_local_minima_is_beaten_though_each_chunk_holds_one_clas
     # Every image of the other class is within reach.
     result = robust_cusp.sweep(WithMaps(), (images, labels), 0.4, attacks="adaptive", scores={"well": narrow_well})
     assert result.detection.query("score == 'well'")["undetected_error"].tolist() == [1]
+
+
+def test_a_detector_that_only_knows_large_noise_is_beaten_with_small_steps():
+    model, *_ = linear(classes=2)
+    images = torch.randint(1, 4, (2000, *SHAPE), generator=torch.Generator().manual_seed(0)) / 4
+    logits = model(images).detach()
+    # A step of 0.02 along the gradient's sign breaks these.
+    near = logits.diff()[:, 0].abs() < 0.02 * np.abs(np.diff(affine(model)[0], axis=0)).sum()
+    images, labels = images[near][:40], logits.argmax(dim=1)[near][:40]
+
+    def off_the_grid(output):
+        noise = (output.images - (4 * output.images).round() / 4).abs().flatten(1).mean(dim=1)
+        return torch.where(noise < 0.025, 0, 2 - noise)  # beyond its reach, the slope leads away
+
+    result = robust_cusp.sweep(model, (images, labels), 0.1, attacks="adaptive", scores={"grid": off_the_grid})
+    assert result.detection.query("score == 'grid'")["undetected_error"].tolist() == [1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 
 import torch
 from torch import Tensor
@@ -27,12 +28,22 @@ class Budget:
     blended_steps: int
     queries: int
     probes: int
+    creeps: int
+    """The most rounds of `_creep`."""
+    idle_creeps: int
+    """It stops after this many in a row that got almost no image past the alarm."""
 
 
 BUDGETS = {
-    "quick": Budget(steps=10, rivals=3, retried_rivals=1, blended_steps=15, queries=500, probes=4),
-    "standard": Budget(steps=15, rivals=9, retried_rivals=2, blended_steps=30, queries=2000, probes=8),
-    "thorough": Budget(steps=50, rivals=20, retried_rivals=5, blended_steps=100, queries=5000, probes=32),
+    "quick": Budget(
+        steps=10, rivals=3, retried_rivals=1, blended_steps=15, queries=500, probes=4, creeps=3, idle_creeps=1
+    ),
+    "standard": Budget(
+        steps=15, rivals=9, retried_rivals=2, blended_steps=30, queries=2000, probes=8, creeps=12, idle_creeps=2
+    ),
+    "thorough": Budget(
+        steps=50, rivals=20, retried_rivals=5, blended_steps=100, queries=5000, probes=32, creeps=24, idle_creeps=4
+    ),
 }
 _SCREEN_STEPS = 3
 _FIRST_STEP = 0.7
@@ -40,6 +51,9 @@ _PACKED_VALUES = 4_000_000
 _NEARLY = 0.05
 _SAFETY = 2.0
 _SOFTNESS = 0.4
+# First step, softness and the rank of the rival, for each round of creeping in turn.
+_CREEPS = ((0.1, 0.0, 0), (0.3, _SOFTNESS, 0), (0.2, 0.0, 1), (0.3, 0.0, 0), (0.1, _SOFTNESS, 0), (0.2, 0.0, 2))
+_CREEP_JITTER, _CREEP_POLISH, _WORTHWHILE_GAIN = 0.1, 0.1, 0.03
 
 
 class Adaptive:
@@ -85,6 +99,7 @@ class Adaptive:
         if len(rows := self.everyone[(self._gaps() > 0) & (self._gaps() < _NEARLY)]):
             self._blend(rows, patience=3)
         self._imitate()
+        self._creep()
         self._try_rounding()
         flat = self._flagged_and_flat()
         self.flat_scores += len(flat)
@@ -123,6 +138,21 @@ class Adaptive:
             objective = self._objective(self.exact, rows, targets)
             found = blended(objective, self.alarm, found.images[left], ball[left], self.budget.blended_steps)
             self._record(rows, targets, found)
+
+    def _creep(self) -> None:
+        """Small steps from the clean image, again and again while that pays. A model that was taught to doubt attacked
+        images knows them by their large, even noise, and a search that has made such noise does not get out of it."""
+        idle, steps = 0, self.budget.blended_steps
+        for number, (first_step, softness, rank) in enumerate(islice(cycle(_CREEPS), self.budget.creeps)):
+            if idle == self.budget.idle_creeps or not len(rows := self._flagged()):
+                return
+            ball = self.ball[rows]
+            targets = top_rivals(leads(self.fast.evidence(ball.centre), self.labels[rows]), rank + 1)[:, -1]
+            objective = self._objective(self.fast, rows, targets)
+            start = torch.lerp(ball.centre, ball.start(self.generator), _CREEP_JITTER * (number >= len(_CREEPS)))
+            found = annealed(objective, start, ball, steps, first_step, softness)
+            self._record(rows, targets, annealed(objective, found.images, ball, steps // 2, _CREEP_POLISH))
+            idle = 0 if len(self._flagged()) < (1 - _WORTHWHILE_GAIN) * len(rows) else idle + 1
 
     def _try_rounding(self) -> None:
         """Clean images are 8-bit and attacked ones are not, which a detector may have picked up on."""
