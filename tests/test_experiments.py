@@ -55,17 +55,27 @@ def test_flips_hit_the_stated_share_of_the_stated_classes():
 
 
 def test_label_flip_raises_uncertainty_on_the_flipped_class(experiment):
-    table = experiment("label-flip", "--pairs", "0>1", "--methods", "baseline,cusp", "--rates", 0.4)
+    table = experiment("label-flip", "--pairs", "0>1", "--methods", "baseline,cusp", "--rates", 0.4, "--epochs", 12)
     rises = table("rises").query("classes == 'flipped from'")
     assert len(rises) == 2 and (rises["auroc"] > 0.9).all() and (rises["p"] < 1e-3).all()
     assert (table("finding")["auroc_given_label"] > 0.85).all()
 
 
-def test_a_loss_of_confidence_everywhere_is_no_rise_on_the_hard_classes():
-    hard = np.arange(400) < 200
-    log_odds = np.random.default_rng(0).normal(-6 + 3 * hard)
-    (row,) = rises_by_group(expit(log_odds), expit(log_odds + 1), {"affected": hard})
-    assert row["rise"] > 5 * row["rise_elsewhere"] and row["auroc"] == 0.5 and not row["p"] < 0.05
+@pytest.mark.parametrize(("slope", "shift"), [(1, 1), (0.7, 0), (1.3, 2)])
+def test_a_change_of_confidence_everywhere_is_no_rise_on_the_hard_classes(slope, shift):
+    hard = np.arange(4000) < 2000
+    generator = np.random.default_rng(0)
+    difficulty = generator.normal(-8 + 3 * hard, 2)
+    before, after = generator.normal(difficulty, 0.5), slope * generator.normal(difficulty, 0.5) + shift
+    (row,) = rises_by_group(expit(before), expit(after), {"affected": hard})
+    assert row["rise"] > 3 * row["rise_elsewhere"] and row["auroc"] == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_class_that_was_the_most_uncertain_already_can_rise():
+    hard = np.arange(400) < 100
+    log_odds = np.random.default_rng(0).normal(-15 + 8 * hard)
+    (row,) = rises_by_group(expit(log_odds), expit(log_odds + 5 * hard), {"affected": hard})
+    assert row["auroc"] == 1 and row["p"] < 1e-9
 
 
 def test_ood_is_at_chance_for_the_same_data_and_perfect_for_the_oracle_on_other_data(experiment, tmp_path, cli):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
+from scipy import special, stats
 
 from robust_cusp.data.damage import class_pairs, flip_labels
 from robust_cusp.data.split import Split, stratified_rows
@@ -17,6 +17,7 @@ from robust_cusp.results import Study
 from robust_cusp.scores.catalogue import outputs_of
 
 _SEARCHED_IMAGES = 10_000
+_SUREST = 1e-15
 
 
 def run(setup: Setup) -> Study:
@@ -65,17 +66,27 @@ def run(setup: Setup) -> Study:
 
 
 def rises_by_group(before: np.ndarray, after: np.ndarray, groups: dict[str, np.ndarray]) -> Iterator[dict[str, Any]]:
-    """The test is on each image's rank among all images. On the values themselves, a model that only lost confidence
-    everywhere would rise most on the hardest classes, which the look-alike ones are."""
-    rise, climb, rest = after - before, stats.rankdata(after) - stats.rankdata(before), ~groups["affected"]
+    rise, rest = after - before, ~groups["affected"]
     for name, members in groups.items():
         if not members.any():
             continue
         row = {"classes": name, "rise": rise[members].mean(), "rise_elsewhere": np.nan, "auroc": np.nan, "p": np.nan}
         if rest.any():
-            p_value = stats.mannwhitneyu(climb[members], climb[rest], alternative="greater").pvalue
-            row |= {"rise_elsewhere": rise[rest].mean(), "auroc": auroc(climb[members], climb[rest]), "p": p_value}
+            excess = _excess_rise(before, after, rest)
+            p_value = stats.mannwhitneyu(excess[members], excess[rest], alternative="greater").pvalue
+            row |= {"rise_elsewhere": rise[rest].mean(), "auroc": auroc(excess[members], excess[rest]), "p": p_value}
         yield row
+
+
+def _excess_rise(before: np.ndarray, after: np.ndarray, rest: np.ndarray) -> np.ndarray:
+    """Each image's rise in log-odds, less that of equally uncertain images among the `rest`, quantile for quantile.
+
+    On plain rises, a model that lost confidence everywhere would rise most on the hardest classes, which the look-alike
+    ones are. On ranks, a class that was the most uncertain already could not rise at all.
+    """
+    before, after = (special.logit(values.clip(_SUREST, 1 - _SUREST)) for values in (before, after))
+    quantiles = np.sort(before[rest])
+    return after - before - np.interp(before, quantiles, np.sort(after[rest]) - quantiles)
 
 
 def _finding(model: Scorer, name: str, clean: Split, noisy: Split) -> dict[str, float]:
