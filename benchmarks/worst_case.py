@@ -84,7 +84,7 @@ def compare(case: Case, options: argparse.Namespace, device: torch.device) -> li
     images, labels = torch.from_numpy(split.images()).to(device), torch.from_numpy(split.labels).to(device)
     survivors, passes, seconds = [], [], []
     for attack in (ours,) if options.ours_only else (ours, theirs):
-        model = Counted(loaded.on_pixels()).to(device).eval().requires_grad_(False)
+        model = Counted(loaded.on_pixels(device)).to(device).eval().requires_grad_(False)
         started = time.perf_counter()
         survivors.append(", ".join(map(str, attack(model, images, labels, case, options))))
         seconds.append(time.perf_counter() - started)

@@ -20,6 +20,7 @@ from robust_cusp.runs import RunFolder, claimed
 from robust_cusp.training.loop import Trainer
 
 # Runs the command line without figures, logs each epoch and chunk, and sends itself a signal before the nth of them.
+# The second of two processes has room to train on only 10 images at a time.
 DRIVER = """
 import os, sys
 import robust_cusp.experiments.evasion as evasion, robust_cusp.report.page as page, robust_cusp.runs as runs
@@ -44,6 +45,12 @@ def logged(owner, name):
         return result
     setattr(owner, name, run)
 
+def cramped(trainer, images, *rest, loss=Trainer._loss):
+    if os.environ.get("RANK") == "1" and len(images) > 10:
+        raise RuntimeError("out of memory")
+    return loss(trainer, images, *rest)
+
+Trainer._loss = cramped
 logged(Trainer, "train_epoch")
 logged(evasion.ChunkSweep, "run")
 logged(runs.RunFolder, "finish")
@@ -185,7 +192,7 @@ def test_two_processes_count_every_image_once(tmp_path):
     assert (rows["prediction"] == rows["label"]).tolist() == survives(*toy, 0.04).tolist()
 
 
-def test_two_processes_train_one_model(tmp_path):
+def test_two_processes_train_one_model_though_one_is_short_of_memory(tmp_path):
     settings = ["--methods", "dirichlet", "--width", 4, "--epochs", 5, "--batch-size", 33, "--learning-rate", 0.01]
     _, printed = torchrun(tmp_path, "train", "--data", write_shapes(tmp_path), *settings)
     after_each_epoch = Counter(re.findall(r"WEIGHTS (-?[\d.]+)", printed))

@@ -4,7 +4,9 @@ import argparse
 import copy
 import random
 from collections import namedtuple
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +19,8 @@ from toys import Apply, accuracy, linear, small_cnn, survives
 
 import robust_cusp
 from robust_cusp import InputError
+from robust_cusp.attacks.checks import diagnose
+from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.fast import fold_batch_norms
 from robust_cusp.models.loading import load_spec
 from robust_cusp.models.weights import load_weights, read_weights
@@ -152,13 +156,22 @@ def test_an_exported_model_needs_trust_and_gives_the_same_results(tmp_path, dyna
     assert quick(exported, (images, labels)).summary.equals(quick(model, (images, labels)).summary)
 
 
+def test_an_exported_model_leaves_the_device_that_it_was_exported_on(tmp_path):
+    model, images, _ = small_cnn()
+    shifted = nn.Sequential(Apply(lambda x: x - torch.tensor([0.1, 0.2, 0.3]).to(x.device)[:, None, None]), model)
+    torch.export.save(torch.export.export(shifted, (images,)), path := tmp_path / "net.pt2")
+    loaded, elsewhere = load_spec(str(path), trusted=True), torch.device("meta")
+    torch.testing.assert_close(loaded.on_pixels(images.device)(images), shifted(images))
+    assert Classifier(loaded.on_pixels(elsewhere), elsewhere)(images.to(elsewhere)).logits.device == elsewhere
+
+
 @pytest.mark.parametrize("spec", ["torchvision:resnet18", "timm:resnet18.a1_in1k"])
 def test_hub_models_take_fine_tuned_weights_and_bring_their_preprocessing(tmp_path, spec):
     tuned = torchvision.models.resnet18(num_classes=7).eval()
     torch.save(tuned.state_dict(), tmp_path / "tuned.pt")
     loaded, images = load_spec(spec, tmp_path / "tuned.pt"), torch.rand(2, 3, 32, 32)
     standardised = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))(images)
-    torch.testing.assert_close(loaded.on_pixels().eval()(images), tuned(standardised))
+    torch.testing.assert_close(loaded.on_pixels(torch.device("cpu")).eval()(images), tuned(standardised))
     assert loaded.preprocessing.crop == (224, 224)
 
 
@@ -281,3 +294,17 @@ def test_users_models_take_the_fast_path_only_where_it_is_as_strong(trouble, mon
     folded = copy.deepcopy(model)
     fold_batch_norms(folded, images[:1])
     assert isinstance(folded.norm, nn.Identity) == (trouble in (None, "view"))
+
+
+def test_misleading_gradients_are_caught_on_the_stand_in_and_confirmed_on_the_model():
+    torch.manual_seed(0)
+    backwards = Apply(lambda x: 2 * x.detach() - x)
+    model, images = nn.Sequential(backwards, Wide(None)).eval(), torch.rand(24, 3, 4, 4)
+    with mock.patch(
+        "robust_cusp.attacks.checks._fastest", lambda search, *_: ("bf16", replace(search, stand_in=model))
+    ):
+        labels, generator = model(images).argmax(dim=1), torch.Generator().manual_seed(0)
+        of_the_stand_in = diagnose(Classifier(model[1], images.device), images, labels, "linf", [0.3], generator)
+        of_the_model = diagnose(Classifier(model, images.device), images, labels, "linf", [0.3], generator)
+    assert of_the_stand_in.fast.stand_in is None and not of_the_stand_in.doubted
+    assert of_the_model.precision == "float32" and "gradient-free-wins" in of_the_model.failed

@@ -134,10 +134,7 @@ class Adaptive:
         found = annealed(objective, ball.project(decoys), ball, self.budget.steps, _FIRST_STEP)
         self._record(rows, targets, found)
         if (left := self._gaps()[rows] > 0).any():
-            rows, targets = rows[left], targets[left]
-            objective = self._objective(self.exact, rows, targets)
-            found = blended(objective, self.alarm, found.images[left], ball[left], self.budget.blended_steps)
-            self._record(rows, targets, found)
+            self._blend_from(found.images[left], rows[left], targets[left], self.budget.blended_steps)
 
     def _creep(self) -> None:
         """Small steps from the clean image, again and again while that pays. A model that was taught to doubt attacked
@@ -225,9 +222,13 @@ class Adaptive:
         return reached
 
     def _blend(self, rows: Tensor, patience: int = 1, estimate: Tensor | None = None) -> None:
-        targets, steps = self.target[rows], patience * self.budget.blended_steps
+        self._blend_from(self.point[rows], rows, self.target[rows], patience * self.budget.blended_steps, estimate)
+
+    def _blend_from(
+        self, start: Tensor, rows: Tensor, targets: Tensor, steps: int, estimate: Tensor | None = None
+    ) -> None:
         objective = self._objective(self.exact, rows, targets)
-        self._record(rows, targets, blended(objective, self.alarm, self.point[rows], self.ball[rows], steps, estimate))
+        self._record(rows, targets, blended(objective, self.alarm, start, self.ball[rows], steps, estimate))
 
     def _estimated_score_gradient(self, rows: Tensor) -> Tensor:
         def read(images: Tensor) -> Tensor:

@@ -79,8 +79,11 @@ def diagnose(
     if not len(radii):
         return Diagnosis(search, search, "float32", failed, ran, (images, labels), masked)
     ball = make_ball(norm, images, radii[torch.linspace(0, len(radii) - 1, len(images)).round().long()])
-    _race(search, ball, labels, generator, failed)
     precision, fast = _fastest(search, ball, labels) if many_steps else ("float32", search)
+    lost = _race(fast, ball, labels, generator)
+    if lost and fast is not search:  # the stand-in may be to blame
+        precision, fast, lost = "float32", search, _race(search, ball, labels, generator)
+    failed |= lost
     races = ("one-step-wins", "gradient-free-wins", "unbounded-survivors")
     return Diagnosis(
         search, fast, precision, failed, ran + races, (images, labels), masked or "unbounded-survivors" in failed
@@ -140,8 +143,9 @@ def _with_gradients(search: Search, images: Tensor, labels: Tensor, failed: dict
     return search, search.through_rounding or max(zero, non_finite) > len(images) / 4
 
 
-def _race(search: Search, ball: Ball, labels: Tensor, generator: torch.Generator, failed: dict[str, str]) -> None:
+def _race(search: Search, ball: Ball, labels: Tensor, generator: torch.Generator) -> dict[str, str]:
     """The signs of masked gradients in Athalye, Carlini and Wagner, "Obfuscated Gradients"."""
+    failed = {}
     judge, objective = Judge(search.classifier), cross_entropy(search, labels)
     one = judge(one_step(objective.with_gradient(ball.centre)[1], ball), ball, labels).wrong
     many = judge(apgd(objective, ball.start(generator), ball, 20, stop_early=True).images, ball, labels).wrong
@@ -159,6 +163,7 @@ def _race(search: Search, ball: Ball, labels: Tensor, generator: torch.Generator
         )
         if survivors := int((~judge(found.images, everything[left], labels[left]).wrong).sum()):
             failed["unbounded-survivors"] = f"{survivors} probed image(s) withstood a gradient attack with no limit."
+    return failed
 
 
 def _fastest(search: Search, ball: Ball, labels: Tensor) -> tuple[str, Search]:

@@ -21,6 +21,7 @@ _TARGETS = 9
 _EXTRA_STEPS = 20
 # In units of the typical logit spread: what bf16 rounding in the search can hide.
 _NEAR_MISS = 0.005
+_EXACT_STEPS, _EXACT_STEP = 4, 0.125
 
 
 class SingleAttacks:
@@ -77,16 +78,19 @@ class SingleAttacks:
         return ball.project(self._minimal[name])
 
     def _extended(self, found: Found, ball: Ball) -> Verdict:
-        """Give more steps to survivors whose loss was still rising fast enough to break them."""
+        """Give more steps to survivors whose loss was still rising fast enough to break them. Those that a stand-in
+        leaves too close to call end on the model itself."""
         verdict = self.judge(found.images, ball, self.labels)
         near_miss = _NEAR_MISS * self.exact.spread / self.exact.temperature
-        rows = (~verdict.wrong & (found.value + 2 * found.late_gain > -near_miss) & (found.late_gain > 0)).nonzero()[
-            :, 0
-        ]
+        rising = ~verdict.wrong & (found.value + 2 * found.late_gain > -near_miss) & (found.late_gain > 0)
         self.counts["stepped"] += len(ball)
-        if len(rows):
-            longer = apgd(margin(self.exact, self.labels[rows]), found.images[rows], ball[rows], _EXTRA_STEPS)
-            again = self.judge(longer.images, ball[rows], self.labels[rows])
+        if len(rows := rising.nonzero()[:, 0]):
+            ball, labels = ball[rows], self.labels[rows]
+            longer = apgd(margin(self.fast, labels), found.images[rows], ball, _EXTRA_STEPS)
+            if self.fast is not self.exact and (close := longer.value.abs() < 2 * near_miss).any():
+                exact = margin(self.exact, labels[close])
+                longer.images[close] = pgd(exact, longer.images[close], ball[close], _EXACT_STEPS, _EXACT_STEP).images
+            again = self.judge(longer.images, ball, labels)
             verdict[rows[again.wrong]] = again[again.wrong]
             self.counts["broken_by_more_steps"] += int(again.wrong.sum())
         return verdict

@@ -40,8 +40,8 @@ def experiment_job(name: str, options: Options, recipe: Recipe) -> None:
     }
     shown = dict(own)
     if "other" in own:
-        own["other"] = candidates.dataset_of(options, "other")
-        inputs["the other data"] = ood.other_images(own["other"], data.test.shape).fingerprint[:16]
+        own["other"] = ood.in_shape(candidates.dataset_of(options, "other"), data.test.shape)
+        inputs["the other data"] = own["other"].test.fingerprint[:16]
     seeds = tuple(range(recipe.seed, recipe.seed + options.get("seeds", 1)))
     samples = sample_count(options, getattr(EXPERIMENTS[name], "DEFAULT_SAMPLES", None))
 

@@ -1,6 +1,6 @@
 """Every attack, at every epsilon, on one chunk of one model's images."""
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -147,7 +147,7 @@ class ChunkSweep:
             threshold,
             floor,
             slope,
-            cache(partial(subject.decoys, name)),
+            partial(self.plan.decoys, name),
         )
         return Adaptive(
             self.plan.diagnosis, self.judge, alarm, self.clean, self.labels, self.settings.effort, self._generator(name)

@@ -54,13 +54,12 @@ def run(setup: Setup) -> Study:
     return Study(record, {"ood": over_seeds(table, ["model", "patterns", "score"]), "ood_by_seed": table})
 
 
-def other_images(other: Dataset, shape: tuple[int, int, int]) -> Split:
-    return preprocessed(other.test, Preprocessing(shape[1:], channels=shape[0]))[0]
+def in_shape(other: Dataset, shape: tuple[int, int, int]) -> Dataset:
+    return replace(other, test=preprocessed(other.test, Preprocessing(shape[1:], channels=shape[0]))[0])
 
 
 def _other_data(setup: Setup) -> tuple[Partition, Split, Split]:
-    other = other_images(setup.options["other"], setup.test.shape)
-    return setup.data, setup.test, other.stratified(setup.samples, setup.seeds[0])
+    return setup.data, setup.test, setup.options["other"].test.stratified(setup.samples, setup.seeds[0])
 
 
 def _held_out_classes(setup: Setup, seed: int) -> tuple[Partition, Split, Split]:

@@ -1,10 +1,13 @@
 """Deciding how to attack one model: from a probe beforehand, and again if the sweep itself casts doubt."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from robust_cusp.attacks.checks import Diagnosis, diagnose
 from robust_cusp.attacks.evasion import unsquashed
@@ -28,6 +31,11 @@ class Plan:
     settings: SweepSettings
     attacks: tuple[str, ...]
     gradient_free_scores: frozenset[str]
+
+    @cached_property
+    def decoys(self) -> Callable[[str], tuple[Tensor, Tensor]]:
+        """Read once for all chunks, and let go with the plan."""
+        return cache(self.subject.decoys)
 
     @property
     def singles(self) -> list[str]:

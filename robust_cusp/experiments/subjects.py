@@ -90,7 +90,7 @@ def scored(judge: Judge, split: Split) -> tuple[np.ndarray, dict[str, np.ndarray
 def prepare(candidate: Candidate, settings: SweepSettings, device: torch.device, batch_size: int | None) -> Subject:
     model = candidate.model
     try:
-        classifier = Classifier(model.on_pixels(), device, batch_size)
+        classifier = Classifier(model.on_pixels(device), device, batch_size)
     except (TypeError, RuntimeError) as error:
         raise InputError(
             f"The model {model.name} cannot be copied to {device} ({first_line(error)}). It must support copy.deepcopy."

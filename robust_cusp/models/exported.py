@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.export.passes import move_to_device_pass
 from torch.utils._pytree import tree_map
 
 from robust_cusp.errors import InputError, first_line
@@ -14,9 +16,15 @@ from robust_cusp.errors import InputError, first_line
 class AnyBatchSize(nn.Module):
     """An exported program takes only the batch sizes it was exported for, so others are padded or split."""
 
-    def __init__(self, program: nn.Module, fewest: int, most: int) -> None:
+    def __init__(self, program: ExportedProgram, fewest: int, most: int) -> None:
         super().__init__()
-        self.program, self.fewest, self.most = program, fewest, most
+        self.program, self.fewest, self.most = program.module(), fewest, most
+        # A function, because a deep copy of this module passes those by.
+        self._module_on = lambda device: move_to_device_pass(program, device).module()
+
+    def move_to(self, device: torch.device) -> None:
+        """`to` moves the weights, but not the constants and devices that exporting wrote into the graph."""
+        self.program = self._module_on(device)
 
     def forward(self, images: Tensor) -> object:
         def run(batch: Tensor) -> object:
@@ -43,6 +51,6 @@ def load_exported(path: Path, trusted: bool) -> nn.Module:
     first_input = program.graph_signature.user_inputs[0]
     batch = next(node for node in program.graph.nodes if node.name == first_input).meta["val"].shape[0]
     if isinstance(batch, int):
-        return AnyBatchSize(program.module(), batch, batch)
+        return AnyBatchSize(program, batch, batch)
     allowed = program.range_constraints[batch.node.expr]
-    return AnyBatchSize(program.module(), int(allowed.lower), int(min(allowed.upper, sys.maxsize)))
+    return AnyBatchSize(program, int(allowed.lower), int(min(allowed.upper, sys.maxsize)))

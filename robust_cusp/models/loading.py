@@ -10,7 +10,7 @@ from torch import nn
 
 from robust_cusp.data.preprocessing import Preprocessing
 from robust_cusp.errors import InputError, first_line
-from robust_cusp.models.exported import load_exported
+from robust_cusp.models.exported import AnyBatchSize, load_exported
 from robust_cusp.models.heads import Normalise
 from robust_cusp.models.hubs import load_from_hub
 from robust_cusp.models.saving import SavedModel, load_model
@@ -51,8 +51,10 @@ class LoadedModel:
         preprocessing = replace(Preprocessing(**steps), channels=architecture.image_shape[0])
         return cls(name, source, saved.network, (), (), preprocessing, architecture.class_names, None, saved.training)
 
-    def on_pixels(self) -> nn.Module:
+    def on_pixels(self, device: torch.device) -> nn.Module:
         """The model with its normalisation inside, so that epsilon is measured in pixels."""
+        if isinstance(self.module, AnyBatchSize):
+            self.module.move_to(device)
         if not self.mean:
             return self.module
         return nn.Sequential(Normalise(torch.tensor(self.mean), torch.tensor(self.std)), self.module)

@@ -111,7 +111,7 @@ def _detection(sweep: Sweep) -> Iterator[Finding]:
     for model in sweep.models:
         found = sweep.mistakes[sweep.mistakes["model"] == model].set_index("score")["auroc"]
         for score, errors in sweep.errors_trained_on(model).items():
-            if found[score] < found["max-softmax"]:
+            if round(found[score], 3) < round(found["max-softmax"], 3):
                 yield Finding(
                     "learned-confidence-loses",
                     "info",

@@ -129,9 +129,10 @@ STUDIES = {
     "label-flip": (
         "Uncertainty after flipping training labels",
         "Each method is trained from the same weights with and without flipped labels. Uncertainty is measured on "
-        "clean test images: one minus the confidence, or CUSP's MSE. AUROC and p (one-sided Mann-Whitney) compare how "
-        "far the images of the affected classes and of the rest climb in the ranking by uncertainty, so a loss of "
-        "confidence everywhere does not count. That p describes one pair of models; over seeds, the largest is given.",
+        "clean test images: one minus the confidence, or CUSP's MSE. AUROC and p (one-sided Mann-Whitney) compare the "
+        "affected classes with the rest. They take each image's rise in log-odds, less that of equally uncertain "
+        "images of the rest, so a loss of confidence everywhere does not count. That p describes one pair of models; "
+        "over seeds, the largest is given.",
         _label_flip,
         {"rises": "Rise in uncertainty", "finding": "Finding the flipped training labels"},
     ),

@@ -1,11 +1,14 @@
 """The training loop. Given one seed, every method starts from the same weights and sees the same batches."""
 
+import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError
@@ -76,7 +79,16 @@ class Trainer:
         self.steps_per_epoch = self.data.batch_count(self.batch_size)
         self.forward: nn.Module = self.network
         if self.team.size > 1:
-            self.forward = nn.parallel.DistributedDataParallel(self.network)
+            self._rehearse()
+            self.forward = DistributedDataParallel(self.network)
+
+    def _rehearse(self) -> None:
+        """Finds how many parts a batch needs. Once processes wait for each other's gradients, none can start again."""
+        untouched = copy.deepcopy(self.network.state_dict())
+        images, labels = next(self.data.epoch(self.batch_size, shift=0, flip=False, seed=0))
+        share = slice(0, None, self.team.size)
+        self._take_gradients(images[share], labels[share], 1.0, torch.Generator(self.device))
+        self.network.load_state_dict(untouched)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -89,7 +101,7 @@ class Trainer:
     def restore(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict(state["network"])
         self.optimiser.load_state_dict(state["optimiser"])
-        self.epochs_done, self.parts = state["epochs"], state.get("parts", 1)
+        self.epochs_done, self.parts = state["epochs"], max(self.parts, state.get("parts", 1))
 
     def train_epoch(self, advance: Advance = unwatched) -> None:
         recipe = self.recipe
@@ -111,17 +123,19 @@ class Trainer:
 
     def _take_gradients(self, images: Tensor, labels: Tensor, progress: float, generator: torch.Generator) -> None:
         """Out of memory, the batch goes through in twice as many parts, whose gradients add up."""
+        shared = self.forward if isinstance(self.forward, DistributedDataParallel) else None
         while True:
             self.optimiser.zero_grad()
+            parts = zip(images.tensor_split(self.parts), labels.tensor_split(self.parts), strict=True)
             try:
-                for part, truth in zip(images.tensor_split(self.parts), labels.tensor_split(self.parts), strict=True):
-                    (self._loss(part, truth, progress, generator) * (len(truth) / len(labels))).backward()
+                for number, (part, truth) in enumerate(parts, 1):
+                    with shared.no_sync() if shared and number < self.parts else nullcontext():
+                        (self._loss(part, truth, progress, generator) * (len(truth) / len(labels))).backward()
                 return
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-                # One of several processes cannot start a step again: the others are waiting for its gradients.
-                if self.team.size > 1 or len(labels) < 2 * self.parts * _SMALLEST_PART:
+                if shared or len(labels) < 2 * self.parts * _SMALLEST_PART:
                     raise InputError(
                         f"Training does not fit in the memory of {self.device}. Lower the batch size or --width, "
                         "or use a smaller --resize."
