@@ -41,10 +41,12 @@ def test_winograd_follows_weights_that_are_being_trained():
         assert torch.equal(layer(maps), -before)
 
 
-def test_float32_maps_never_go_through_winograd():
+def test_float32_maps_never_go_through_winograd(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # with AMX it is never used
     torch.manual_seed(0)
     plain, maps = nn.Conv2d(512, 512, 3, padding=1), torch.randn(1, 512, 2, 2)
     use_winograd(fast := copy.deepcopy(plain))
+    assert isinstance(fast, WinogradConv)
     assert torch.equal(fast(maps), plain(maps)) and fast.state_dict().keys() == plain.state_dict().keys()
 
 

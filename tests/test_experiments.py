@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import stats
 from scipy.special import expit
 from sklearn.covariance import EmpiricalCovariance
 from sklearn.decomposition import PCA
@@ -61,14 +62,14 @@ def test_label_flip_raises_uncertainty_on_the_flipped_class(experiment):
     assert (table("finding")["auroc_given_label"] > 0.85).all()
 
 
-@pytest.mark.parametrize(("slope", "shift"), [(1, 1), (0.7, 0), (1.3, 2)])
-def test_a_change_of_confidence_everywhere_is_no_rise_on_the_hard_classes(slope, shift):
-    hard = np.arange(4000) < 2000
-    generator = np.random.default_rng(0)
-    difficulty = generator.normal(-8 + 3 * hard, 2)
-    before, after = generator.normal(difficulty, 0.5), slope * generator.normal(difficulty, 0.5) + shift
-    (row,) = rises_by_group(expit(before), expit(after), {"affected": hard})
-    assert row["rise"] > 3 * row["rise_elsewhere"] and row["auroc"] == pytest.approx(0.5, abs=0.03)
+@pytest.mark.parametrize(("gap", "slope", "shift"), [(0, 1, 0), (3, 1, 1), (6, 0.7, 0), (8, 1.3, 2)])
+def test_a_change_of_confidence_everywhere_is_no_rise_on_the_hard_classes(gap, slope, shift):
+    hard, generator, p_values = np.arange(400) < 200, np.random.default_rng(0), []
+    for _ in range(60):
+        difficulty = generator.normal(-14 + gap * hard, 2)
+        before, after = generator.normal(difficulty, 0.5), slope * generator.normal(difficulty, 0.5) + shift
+        p_values += [row["p"] for row in rises_by_group(expit(before), expit(after), {"affected": hard})]
+    assert stats.kstest(p_values, "uniform").pvalue > 0.01
 
 
 def test_a_class_that_was_the_most_uncertain_already_can_rise():

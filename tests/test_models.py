@@ -4,9 +4,7 @@ import argparse
 import copy
 import random
 from collections import namedtuple
-from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,7 +17,6 @@ from toys import Apply, accuracy, linear, small_cnn, survives
 
 import robust_cusp
 from robust_cusp import InputError
-from robust_cusp.attacks.checks import diagnose
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.fast import fold_batch_norms
 from robust_cusp.models.loading import load_spec
@@ -274,6 +271,9 @@ class Wide(nn.Module):
         self.trouble, self.norm = trouble, nn.BatchNorm2d(160)
         self.first, self.second, self.last = nn.Conv2d(3, 160, 1), nn.Conv2d(160, 160, 3), nn.Linear(160 * 4, 2)
         self.norm.running_var.fill_(0.1)
+        self.last.bias.data += 100 * (trouble == "offset")
+        self.mix = nn.Conv2d(2, 2, 1)
+        self.mix.bias.data += 100
 
     def forward(self, images):
         maps = (
@@ -282,29 +282,21 @@ class Wide(nn.Module):
             else self.first(images)
         )
         maps = self.second((self.norm(maps) + maps * (self.trouble == "skip")).tanh())
-        return self.last(maps.view(len(maps), -1) if self.trouble == "view" else maps.flatten(1))
+        logits = self.last(maps.view(len(maps), -1) if self.trouble == "view" else maps.flatten(1))
+        return self.mix(logits[..., None, None]).flatten(1) if self.trouble == "late offset" else logits
 
 
-@pytest.mark.parametrize("trouble", [None, "skip", "view", "precision"])
+@pytest.mark.parametrize("trouble", [None, "skip", "offset", "late offset", "view", "precision"])
 def test_users_models_take_the_fast_path_only_where_it_is_as_strong(trouble, monkeypatch):
     monkeypatch.setattr("robust_cusp.models.fast.has_native_bf16", lambda device: True)
     model, images = Wide(trouble).eval(), torch.rand(24, 3, 4, 4)
     result = robust_cusp.sweep(model, (images, model(images).argmax(dim=1)), 0.1, attacks="pgd", steps=3, device="cpu")
-    assert result.record["models"][0]["search_precision"] == ("bf16" if trouble in (None, "skip") else "float32")
-    folded = copy.deepcopy(model)
-    fold_batch_norms(folded, images[:1])
-    assert isinstance(folded.norm, nn.Identity) == (trouble in (None, "view"))
+    assert result.record["models"][0]["search_precision"] == (
+        "bf16" if trouble in (None, "skip", "offset") else "float32"
+    )
 
 
-def test_misleading_gradients_are_caught_on_the_stand_in_and_confirmed_on_the_model():
-    torch.manual_seed(0)
-    backwards = Apply(lambda x: 2 * x.detach() - x)
-    model, images = nn.Sequential(backwards, Wide(None)).eval(), torch.rand(24, 3, 4, 4)
-    with mock.patch(
-        "robust_cusp.attacks.checks._fastest", lambda search, *_: ("bf16", replace(search, stand_in=model))
-    ):
-        labels, generator = model(images).argmax(dim=1), torch.Generator().manual_seed(0)
-        of_the_stand_in = diagnose(Classifier(model[1], images.device), images, labels, "linf", [0.3], generator)
-        of_the_model = diagnose(Classifier(model, images.device), images, labels, "linf", [0.3], generator)
-    assert of_the_stand_in.fast.stand_in is None and not of_the_stand_in.doubted
-    assert of_the_model.precision == "float32" and "gradient-free-wins" in of_the_model.failed
+@pytest.mark.parametrize("trouble", [None, "skip", "view", "precision"])
+def test_batch_norms_are_folded_only_where_the_output_stays(trouble):
+    fold_batch_norms(model := Wide(trouble).eval(), torch.rand(1, 3, 4, 4))
+    assert isinstance(model.norm, nn.Identity) == (trouble in (None, "view"))

@@ -24,6 +24,8 @@ _SOUND_SPREADS = (0.05, 50.0)
 # A smaller network spends its time between layers, where a stand-in gains nothing.
 _WORTH_A_STAND_IN = 200_000
 _STAND_IN_STRENGTH = 0.97
+# As a share of the spread. A larger error in the loss makes a search keep the wrong point as its best.
+_STAND_IN_ERROR = 0.02
 
 
 @dataclass(frozen=True)
@@ -79,11 +81,8 @@ def diagnose(
     if not len(radii):
         return Diagnosis(search, search, "float32", failed, ran, (images, labels), masked)
     ball = make_ball(norm, images, radii[torch.linspace(0, len(radii) - 1, len(images)).round().long()])
+    _race(search, ball, labels, generator, failed)
     precision, fast = _fastest(search, ball, labels) if many_steps else ("float32", search)
-    lost = _race(fast, ball, labels, generator)
-    if lost and fast is not search:  # the stand-in may be to blame
-        precision, fast, lost = "float32", search, _race(search, ball, labels, generator)
-    failed |= lost
     races = ("one-step-wins", "gradient-free-wins", "unbounded-survivors")
     return Diagnosis(
         search, fast, precision, failed, ran + races, (images, labels), masked or "unbounded-survivors" in failed
@@ -143,9 +142,9 @@ def _with_gradients(search: Search, images: Tensor, labels: Tensor, failed: dict
     return search, search.through_rounding or max(zero, non_finite) > len(images) / 4
 
 
-def _race(search: Search, ball: Ball, labels: Tensor, generator: torch.Generator) -> dict[str, str]:
-    """The signs of masked gradients in Athalye, Carlini and Wagner, "Obfuscated Gradients"."""
-    failed = {}
+def _race(search: Search, ball: Ball, labels: Tensor, generator: torch.Generator, failed: dict[str, str]) -> None:
+    """The signs of masked gradients in Athalye, Carlini and Wagner, "Obfuscated Gradients". Never on a stand-in,
+    whose rounding weakens the random search."""
     judge, objective = Judge(search.classifier), cross_entropy(search, labels)
     one = judge(one_step(objective.with_gradient(ball.centre)[1], ball), ball, labels).wrong
     many = judge(apgd(objective, ball.start(generator), ball, 20, stop_early=True).images, ball, labels).wrong
@@ -163,11 +162,10 @@ def _race(search: Search, ball: Ball, labels: Tensor, generator: torch.Generator
         )
         if survivors := int((~judge(found.images, everything[left], labels[left]).wrong).sum()):
             failed["unbounded-survivors"] = f"{survivors} probed image(s) withstood a gradient attack with no limit."
-    return failed
 
 
 def _fastest(search: Search, ball: Ball, labels: Tensor) -> tuple[str, Search]:
-    """The first stand-in whose gradients climb the true loss as well as the model's own."""
+    """The first stand-in that gives the true loss, and whose gradients climb it as well as the model's own."""
     module = search.classifier.module
     convolutions = sum(layer.weight.numel() for layer in module.modules() if isinstance(layer, nn.Conv2d))
     if convolutions < _WORTH_A_STAND_IN or search.classifier.is_random:
@@ -182,7 +180,9 @@ def _fastest(search: Search, ball: Ball, labels: Tensor) -> tuple[str, Search]:
     for precision, build in stand_ins(module, ball.centre):
         try:
             candidate = replace(search, stand_in=build())
-            if (gain(candidate) / reference).clamp_max(1.1).mean() >= _STAND_IN_STRENGTH:
+            error = (cross_entropy(candidate, labels)(ball.centre).value - before).abs().mean() * search.temperature
+            strength = (gain(candidate) / reference).clamp_max(1.1).mean()
+            if error <= _STAND_IN_ERROR * search.spread and strength >= _STAND_IN_STRENGTH:
                 return precision, candidate
         except Exception:  # users' models fail in many ways; for one, .view() fails on channels-last tensors
             continue

@@ -17,7 +17,8 @@ from robust_cusp.results import Study
 from robust_cusp.scores.catalogue import outputs_of
 
 _SEARCHED_IMAGES = 10_000
-_SUREST = 1e-15
+_RESAMPLES = 200
+_SUREST, _ROUNDING = 1e-15, 1e-4
 
 
 def run(setup: Setup) -> Study:
@@ -67,26 +68,39 @@ def run(setup: Setup) -> Study:
 
 def rises_by_group(before: np.ndarray, after: np.ndarray, groups: dict[str, np.ndarray]) -> Iterator[dict[str, Any]]:
     rise, rest = after - before, ~groups["affected"]
+    log_odds = special.logit(np.stack([before, after]).clip(_SUREST, 1 - _SUREST))
     for name, members in groups.items():
         if not members.any():
             continue
         row = {"classes": name, "rise": rise[members].mean(), "rise_elsewhere": np.nan, "auroc": np.nan, "p": np.nan}
         if rest.any():
-            excess = _excess_rise(before, after, rest)
-            p_value = stats.mannwhitneyu(excess[members], excess[rest], alternative="greater").pvalue
-            row |= {"rise_elsewhere": rise[rest].mean(), "auroc": auroc(excess[members], excess[rest]), "p": p_value}
+            inside, outside = log_odds[:, members], log_odds[:, rest]
+            row |= {
+                "rise_elsewhere": rise[rest].mean(),
+                "auroc": auroc(_excess_rise(inside, outside), _excess_rise(outside, outside)),
+                "p": _p_of_no_excess(inside, outside),
+            }
         yield row
 
 
-def _excess_rise(before: np.ndarray, after: np.ndarray, rest: np.ndarray) -> np.ndarray:
-    """Each image's rise in log-odds, less that of equally uncertain images among the `rest`, quantile for quantile.
+def _excess_rise(images: np.ndarray, rest: np.ndarray) -> np.ndarray:
+    """Each image's rise beyond the stretch and shift that the `rest` went through. Both are log-odds, before and after.
 
     On plain rises, a model that lost confidence everywhere would rise most on the hardest classes, which the look-alike
     ones are. On ranks, a class that was the most uncertain already could not rise at all.
     """
-    before, after = (special.logit(values.clip(_SUREST, 1 - _SUREST)) for values in (before, after))
-    quantiles = np.sort(before[rest])
-    return after - before - np.interp(before, quantiles, np.sort(after[rest]) - quantiles)
+    before, after = images - rest.mean(axis=1, keepdims=True)
+    return after - before * (rest[1].std() / rest[0].std() if np.ptp(rest[0]) else 1.0)
+
+
+def _p_of_no_excess(images: np.ndarray, rest: np.ndarray) -> float:
+    """One-sided. The bootstrap fits the stretch anew each time, since its error grows with a class's distance."""
+    generator = np.random.default_rng(0)
+    means = [
+        _excess_rise(*(generator.choice(side, side.shape[1], axis=1) for side in (images, rest))).mean()
+        for _ in range(_RESAMPLES)
+    ]
+    return float(stats.norm.sf(_excess_rise(images, rest).mean() / max(float(np.std(means)), _ROUNDING)))
 
 
 def _finding(model: Scorer, name: str, clean: Split, noisy: Split) -> dict[str, float]:

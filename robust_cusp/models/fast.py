@@ -35,6 +35,8 @@ def _stand_in(module: nn.Module, image: Tensor, bf16: bool) -> StandIn:
     if bf16:
         convolutions_to_bf16(fast)
         use_winograd(fast)
+        for head in [layer for layer in fast.modules() if type(layer) is nn.Linear][-1:]:
+            head.__class__ = _Float32Linear
     return _ChannelsLast(fast, bf16)
 
 
@@ -96,6 +98,14 @@ class _Shift(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
         # Spread over a whole map first: broadcasting along a few channels does not fill the CPU's vectors.
         return maps + torch.empty_like(maps[:1]).copy_(self.shift)
+
+
+class _Float32Linear(nn.Linear):
+    """For the last layer: in bf16, logits that are large beside their differences would tie."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        with torch.autocast(features.device.type, enabled=False):
+            return super().forward(features.float())
 
 
 class _ChannelsLast(nn.Module):

@@ -29,7 +29,8 @@ def _label_flip(study: Study) -> Iterator[str]:
             if side != "affected"
         )
         p_value = rises.loc["affected", "p"]
-        verdict = "rises more" if p_value < 0.05 else "does not clearly rise more"
+        higher = rises.loc["affected", "rise"] > max(0, rises.loc["affected", "rise_elsewhere"])
+        verdict = "rises more" if higher and p_value < 0.05 else "does not clearly rise more"
         yield (
             f"With {rate:.0%} flipped, {model}'s {found['score']} {verdict} on the affected classes than on the rest "
             f"({_p(p_value)}): {sides}, against {rises['rise_elsewhere'].iloc[0]:+.3f}. It finds the flipped training "
@@ -129,9 +130,10 @@ STUDIES = {
     "label-flip": (
         "Uncertainty after flipping training labels",
         "Each method is trained from the same weights with and without flipped labels. Uncertainty is measured on "
-        "clean test images: one minus the confidence, or CUSP's MSE. AUROC and p (one-sided Mann-Whitney) compare the "
-        "affected classes with the rest. They take each image's rise in log-odds, less that of equally uncertain "
-        "images of the rest, so a loss of confidence everywhere does not count. That p describes one pair of models; "
+        "clean test images: one minus the confidence, or CUSP's MSE. AUROC and p (one-sided, by bootstrap) compare the "
+        "affected classes with the rest. They take each image's rise in log-odds, beyond the stretch and shift "
+        "that the rest went through, so a loss of confidence everywhere does not count. That p describes one pair "
+        "of models; "
         "over seeds, the largest is given.",
         _label_flip,
         {"rises": "Rise in uncertainty", "finding": "Finding the flipped training labels"},

@@ -87,7 +87,10 @@ class Trainer:
         untouched = copy.deepcopy(self.network.state_dict())
         images, labels = next(self.data.epoch(self.batch_size, shift=0, flip=False, seed=0))
         share = slice(0, None, self.team.size)
+        # Room for what comes later: AdamW's two moments, and the buckets in which gradients are shared.
+        reserved = [weight.new_empty(3, *weight.shape) for weight in self.weights]
         self._take_gradients(images[share], labels[share], 1.0, torch.Generator(self.device))
+        del reserved
         self.network.load_state_dict(untouched)
 
     def state(self) -> dict[str, Any]:
