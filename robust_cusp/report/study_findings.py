@@ -80,7 +80,7 @@ def _failure(study: Study) -> Iterator[str]:
                 "" if math.isnan(ours["errors_trained_on"]) else f", trained on {ours['errors_trained_on']:,.0f} errors"
             )
             above = by_seed[learned] > by_seed[plain]
-            side = "above" if ours["auroc"] > theirs["auroc"] else "not above"
+            side = "above" if round(ours["auroc"], 3) > round(theirs["auroc"], 3) else "not above"
             seeds = f"; it leads in {above.sum()} of {len(above)} seeds" if len(above) > 1 else ""
             yield (
                 f"{learned} ({_spread(ours, 'auroc')}{errors}) is {side} the largest softmax, {plain} "
