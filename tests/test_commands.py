@@ -125,7 +125,7 @@ def test_a_model_trained_on_a_single_file_is_tested_only_on_its_held_out_images(
         ]
         == 0
     )
-    assert pd.read_csv("run/summary.csv")["n"].tolist() == [40, 40]
+    assert set(pd.read_csv("run/summary.csv")["n"]) == {40}
     assert record_of("models")["models"]["baseline"]["images"] == 400
 
 

@@ -133,8 +133,7 @@ STUDIES = {
         "clean test images: one minus the confidence, or CUSP's MSE. AUROC and p (one-sided, by bootstrap) compare the "
         "affected classes with the rest. They take each image's rise in log-odds, beyond the stretch and shift "
         "that the rest went through, so a loss of confidence everywhere does not count. That p describes one pair "
-        "of models; "
-        "over seeds, the largest is given.",
+        "of models; over seeds, the largest is given.",
         _label_flip,
         {"rises": "Rise in uncertainty", "finding": "Finding the flipped training labels"},
     ),
