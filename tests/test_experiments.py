@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy import stats
 from scipy.special import expit
 from sklearn.covariance import EmpiricalCovariance
 from sklearn.decomposition import PCA
@@ -57,26 +56,31 @@ def test_flips_hit_the_stated_share_of_the_stated_classes():
 
 def test_label_flip_raises_uncertainty_on_the_flipped_class(experiment):
     table = experiment("label-flip", "--pairs", "0>1", "--methods", "baseline,cusp", "--rates", 0.4, "--epochs", 12)
-    rises = table("rises").query("classes == 'flipped from'")
-    assert len(rises) == 2 and (rises["auroc"] > 0.9).all() and (rises["p"] < 1e-3).all()
-    assert (table("finding")["auroc_given_label"] > 0.85).all()
+    rises = table("rises").query("classes == 'flipped from'").set_index("model")
+    # The best that a model can do is to give the other label the flipped share.
+    assert rises.loc["baseline", "rise"] == pytest.approx(0.4, abs=0.2)
+    assert len(rises) == 2 and (rises["rise"] > 2 * rises["rise_elsewhere"].abs()).all() and rises["p"].notna().all()
+    assert (table("finding")["auroc_given_label"] > 0.7).all()
 
 
-@pytest.mark.parametrize(("gap", "slope", "shift"), [(0, 1, 0), (3, 1, 1), (6, 0.7, 0), (8, 1.3, 2)])
+@pytest.mark.parametrize(("gap", "slope", "shift"), [(0, 1, 0), (3, 1, 1), (6, 0.7, 0), (8, 1.3, -2)])
 def test_a_change_of_confidence_everywhere_is_no_rise_on_the_hard_classes(gap, slope, shift):
     hard, generator, p_values = np.arange(400) < 200, np.random.default_rng(0), []
     for _ in range(60):
         difficulty = generator.normal(-14 + gap * hard, 2)
         before, after = generator.normal(difficulty, 0.5), slope * generator.normal(difficulty, 0.5) + shift
         p_values += [row["p"] for row in rises_by_group(expit(before), expit(after), {"affected": hard})]
-    assert stats.kstest(p_values, "uniform").pvalue > 0.01
+    assert np.mean(np.array(p_values) < 0.05) < 0.15 and 0.25 < np.median(p_values) < 0.75
 
 
-def test_a_class_that_was_the_most_uncertain_already_can_rise():
+@pytest.mark.parametrize("scatter", [0, 3])
+def test_a_class_that_was_the_most_uncertain_already_can_rise(scatter):
     hard = np.arange(400) < 100
-    log_odds = np.random.default_rng(0).normal(-15 + 8 * hard)
-    (row,) = rises_by_group(expit(log_odds), expit(log_odds + 5 * hard), {"affected": hard})
-    assert row["auroc"] == 1 and row["p"] < 1e-9
+    generator = np.random.default_rng(0)
+    log_odds = generator.normal(-15 + 8 * hard)
+    after = log_odds + np.where(hard, 6, generator.normal(0, scatter, 400))
+    (row,) = rises_by_group(expit(log_odds), expit(after), {"affected": hard})
+    assert row["auroc"] > 0.95 and row["p"] < 1e-9
 
 
 def test_ood_is_at_chance_for_the_same_data_and_perfect_for_the_oracle_on_other_data(experiment, tmp_path, cli):

@@ -89,8 +89,11 @@ def _excess_rise(images: np.ndarray, rest: np.ndarray) -> np.ndarray:
     On plain rises, a model that lost confidence everywhere would rise most on the hardest classes, which the look-alike
     ones are. On ranks, a class that was the most uncertain already could not rise at all.
     """
-    before, after = images - rest.mean(axis=1, keepdims=True)
-    return after - before * (rest[1].std() / rest[0].std() if np.ptp(rest[0]) else 1.0)
+    centres = rest.mean(axis=1)
+    before, after = images - centres[:, None]
+    stretch = rest[1].std() / rest[0].std() if np.ptp(rest[0]) else 1.0
+    # Images that are all alike give a wild stretch, so it is held between a pure shift's and a pure temperature's.
+    return after - before * np.clip(stretch, *sorted((1.0, centres[1] / centres[0])))
 
 
 def _p_of_no_excess(images: np.ndarray, rest: np.ndarray) -> float:
