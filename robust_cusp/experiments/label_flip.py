@@ -93,7 +93,8 @@ def _excess_rise(images: np.ndarray, rest: np.ndarray) -> np.ndarray:
     before, after = images - centres[:, None]
     stretch = rest[1].std() / rest[0].std() if np.ptp(rest[0]) else 1.0
     # Images that are all alike give a wild stretch, so it is held between a pure shift's and a pure temperature's.
-    return after - before * np.clip(stretch, *sorted((1.0, centres[1] / centres[0])))
+    least, most = sorted((1.0, centres[1] / centres[0]))
+    return after - before * np.clip(stretch, least, most)
 
 
 def _p_of_no_excess(images: np.ndarray, rest: np.ndarray) -> float:
