@@ -182,9 +182,9 @@ def test_attacks_that_break_disjoint_halves_leave_nothing():
     judge = Judge(Classifier(model, torch.device("cpu")))
     ledger = Ledger(judge.read(images, labels)[0], labels, "linf", [0.1])
     for half in (0, 1):
-        verdict = judge(images + 0.1 * (rows % 2 == half).view(-1, 1, 1, 1), make_ball("linf", images, 0.1), labels)
-        assert verdict.wrong.sum() == 3
-        ledger.offer(rows, verdict, f"attack {half}")
+        judgement = judge(images + 0.1 * (rows % 2 == half).view(-1, 1, 1, 1), make_ball("linf", images, 0.1), labels)
+        assert judgement.wrong.sum() == 3
+        ledger.offer(rows, judgement, f"attack {half}")
     assert ledger.at(0).wrong.all() and list(ledger.broken_by) == ["attack 0", "attack 1"] * 3
 
 
@@ -193,8 +193,8 @@ def test_the_judge_gives_no_credit_for_nan_or_for_leaving_the_ball():
     images, labels = torch.full((3, 1, 1, 2), 0.5), torch.zeros(3, dtype=torch.long)
     offered = torch.tensor([[torch.nan, 0.5], [0.9, 0.5], [0.5, 0.42]]).view_as(images)
     classifier = Classifier(model, torch.device("cpu"))
-    verdict = Judge(classifier)(offered, make_ball("linf", images, 0.1), labels)
-    assert not verdict.wrong.any() and verdict.images.isfinite().all()
+    judgement = Judge(classifier)(offered, make_ball("linf", images, 0.1), labels)
+    assert not judgement.wrong.any() and judgement.images.isfinite().all()
     assert (classifier.tally.rejected, int(classifier.tally.non_finite_outputs)) == (2, 1)
 
 

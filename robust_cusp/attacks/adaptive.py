@@ -9,10 +9,10 @@ from torch import Tensor
 
 from robust_cusp.attacks.annealed import annealed
 from robust_cusp.attacks.balls import Ball
-from robust_cusp.attacks.checks import Diagnosis
+from robust_cusp.attacks.diagnosis import Diagnosis
 from robust_cusp.attacks.evasion import Alarm, blended, imitating, likeness, selective, unsquashed
 from robust_cusp.attacks.found import Found
-from robust_cusp.attacks.judge import Judge, Verdict
+from robust_cusp.attacks.judge import Judge, Judgement
 from robust_cusp.attacks.linear import estimated_gradients
 from robust_cusp.attacks.objectives import Objective, Reading, leads, top_rivals
 from robust_cusp.attacks.rationing import Ration
@@ -64,7 +64,7 @@ class Adaptive:
         diagnosis: Diagnosis,
         judge: Judge,
         alarm: Alarm,
-        clean: Verdict,
+        clean: Judgement,
         labels: Tensor,
         effort: str,
         generator: torch.Generator,
@@ -76,7 +76,7 @@ class Adaptive:
         self.best = clean.copy()
         self.everyone = torch.arange(len(labels), device=labels.device)
 
-    def attack(self, ball: Ball, seeds: list[Verdict]) -> Verdict:
+    def attack(self, ball: Ball, seeds: list[Judgement]) -> Judgement:
         """`seeds` are other attacks' results in this ball, PGD's first. The result is never weaker than any of them."""
         for seed in seeds:
             self._keep_quieter(self.everyone, seed)
@@ -167,10 +167,10 @@ class Adaptive:
         objective = Objective(self.exact, lambda output: Reading(value := score(output), value > 0), ())
         return rows[~objective.with_gradient(self.best.images[rows])[1].flatten(1).any(dim=1)]
 
-    def _keep_quieter(self, rows: Tensor, verdict: Verdict) -> None:
+    def _keep_quieter(self, rows: Tensor, judgement: Judgement) -> None:
         name = self.alarm.name
-        better = verdict.wrong & (~self.best.wrong[rows] | (verdict.scores[name] < self.best.scores[name][rows]))
-        self.best[rows[better]] = verdict[better]
+        better = judgement.wrong & (~self.best.wrong[rows] | (judgement.scores[name] < self.best.scores[name][rows]))
+        self.best[rows[better]] = judgement[better]
 
     def _gaps(self) -> Tensor:
         """The margin left on images that are still right; for flagged ones, how far the score is from the threshold."""

@@ -56,9 +56,9 @@ class Frontier:
         moving, stride = rows, 2
         while len(moving := moving[self.ledger.level[moving] - stride >= self.lowest]):
             ball = self.ledger.ball(moving, self.ledger.level[moving] - stride)
-            verdict = self.judge(ball.project(self.ledger.best.images[moving]), ball, self.labels[moving])
+            judgement = self.judge(ball.project(self.ledger.best.images[moving]), ball, self.labels[moving])
             finders = self.ledger.broken_by[moving.cpu().numpy()]
-            closer = self.ledger.offer(moving, verdict, "")
+            closer = self.ledger.offer(moving, judgement, "")
             self.ledger.broken_by[moving.cpu().numpy()] = finders
             moving, stride = moving[closer], 2 * stride
         self.level[rows] = self.ledger.level[rows] - 1

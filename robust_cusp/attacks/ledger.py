@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from robust_cusp.attacks.balls import Ball, make_ball
-from robust_cusp.attacks.judge import Verdict
+from robust_cusp.attacks.judge import Judgement
 
 
 class Ledger:
     """A break at one epsilon holds at every larger one, so a curve read from here never rises."""
 
-    def __init__(self, clean: Verdict, labels: Tensor, norm: str, epsilons: Sequence[float]) -> None:
+    def __init__(self, clean: Judgement, labels: Tensor, norm: str, epsilons: Sequence[float]) -> None:
         self.clean, self.labels, self.norm = clean, labels, norm
         self.grid = torch.tensor(epsilons, dtype=torch.float32, device=labels.device)
         self.best = clean.copy()
@@ -24,17 +24,17 @@ class Ledger:
     def ball(self, rows: Tensor, levels: Tensor | int) -> Ball:
         return make_ball(self.norm, self.clean.images[rows], self.grid[levels])
 
-    def offer(self, rows: Tensor, verdict: Verdict, attack: str) -> Tensor:
+    def offer(self, rows: Tensor, judgement: Judgement, attack: str) -> Tensor:
         """Record the wrong images that are closer than any before. Returns where they were."""
-        distance = self.ball(rows, 0).distance(verdict.images)
+        distance = self.ball(rows, 0).distance(judgement.images)
         level = torch.searchsorted(Ball.reach(self.grid), distance)
-        closer = verdict.wrong & (level < self.level[rows])
-        self.best[rows[closer]], self.level[rows[closer]] = verdict[closer], level[closer]
+        closer = judgement.wrong & (level < self.level[rows])
+        self.best[rows[closer]], self.level[rows[closer]] = judgement[closer], level[closer]
         self.broken_by[rows[closer].cpu().numpy()] = attack
         return closer
 
-    def at(self, level: int) -> Verdict:
+    def at(self, level: int) -> Judgement:
         """The worst case at one epsilon; survivors keep their clean image."""
-        verdict, broken = self.clean.copy(), self.level <= level
-        verdict[broken] = self.best[broken]
-        return verdict
+        judgement, broken = self.clean.copy(), self.level <= level
+        judgement[broken] = self.best[broken]
+        return judgement

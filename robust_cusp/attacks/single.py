@@ -8,10 +8,10 @@ from torch import Tensor
 
 from robust_cusp.attacks.apgd import apgd
 from robust_cusp.attacks.balls import Ball, make_ball
-from robust_cusp.attacks.checks import Diagnosis
+from robust_cusp.attacks.diagnosis import Diagnosis
 from robust_cusp.attacks.found import Found
 from robust_cusp.attacks.gradient import one_step, pgd
-from robust_cusp.attacks.judge import Judge, Verdict
+from robust_cusp.attacks.judge import Judge, Judgement
 from robust_cusp.attacks.libraries import LibraryAttack
 from robust_cusp.attacks.objectives import cross_entropy, dlr, leads, margin, top_rivals
 from robust_cusp.attacks.square import square
@@ -28,7 +28,7 @@ class SingleAttacks:
     """Attacks the images of one chunk that are right when clean; the others count as wrong already."""
 
     def __init__(
-        self, diagnosis: Diagnosis, judge: Judge, clean: Verdict, labels: Tensor, settings: SweepSettings
+        self, diagnosis: Diagnosis, judge: Judge, clean: Judgement, labels: Tensor, settings: SweepSettings
     ) -> None:
         self.exact, self.fast, self.judge, self.clean, self.settings = (
             diagnosis.exact,
@@ -46,9 +46,9 @@ class SingleAttacks:
     def gradient(self) -> Tensor:
         return cross_entropy(self.exact, self.labels).with_gradient(self.images)[1]
 
-    def run(self, name: str, eps: float, seed: int) -> Verdict:
+    def run(self, name: str, eps: float, seed: int) -> Judgement:
         tally = self.exact.classifier.tally
-        verdict, zero_before = self.clean.copy(), int(tally.zero_gradients)
+        judgement, zero_before = self.clean.copy(), int(tally.zero_gradients)
         if eps > 0 and len(self.rows):
             ball = make_ball(self.settings.norm_of(name), self.images, eps)
             generator = torch.Generator(self.images.device).manual_seed(seed)
@@ -56,14 +56,14 @@ class SingleAttacks:
                 found = pgd(
                     cross_entropy(self.fast, self.labels), ball.start(generator), ball, self.settings.steps_of(name)
                 )
-                verdict[self.rows] = self._extended(found, ball)
+                judgement[self.rows] = self._extended(found, ball)
             elif name.startswith("apgd"):
-                verdict[self.rows] = self._apgd(name, ball, generator)
+                judgement[self.rows] = self._apgd(name, ball, generator)
             else:
-                verdict[self.rows] = self.judge(self._images(name, ball, generator, seed), ball, self.labels)
-        if not verdict.wrong.all():  # where every image broke all the same, a zero gradient hid nothing
+                judgement[self.rows] = self.judge(self._images(name, ball, generator, seed), ball, self.labels)
+        if not judgement.wrong.all():  # where every image broke all the same, a zero gradient hid nothing
             self.counts["stalled_steps"] += int(tally.zero_gradients) - zero_before
-        return verdict
+        return judgement
 
     def _images(self, name: str, ball: Ball, generator: torch.Generator, seed: int) -> Tensor:
         if name == "square":
@@ -77,12 +77,12 @@ class SingleAttacks:
             self._minimal[name] = attack(self.exact, ball, self.labels, seed)
         return ball.project(self._minimal[name])
 
-    def _extended(self, found: Found, ball: Ball) -> Verdict:
+    def _extended(self, found: Found, ball: Ball) -> Judgement:
         """Give more steps to survivors whose loss was still rising fast enough to break them. Those that a stand-in
         leaves too close to call end on the model itself."""
-        verdict = self.judge(found.images, ball, self.labels)
+        judgement = self.judge(found.images, ball, self.labels)
         near_miss = _NEAR_MISS * self.exact.spread / self.exact.temperature
-        rising = ~verdict.wrong & (found.value + 2 * found.late_gain > -near_miss) & (found.late_gain > 0)
+        rising = ~judgement.wrong & (found.value + 2 * found.late_gain > -near_miss) & (found.late_gain > 0)
         self.counts["stepped"] += len(ball)
         if len(rows := rising.nonzero()[:, 0]):
             ball, labels = ball[rows], self.labels[rows]
@@ -91,11 +91,11 @@ class SingleAttacks:
                 exact = margin(self.exact, labels[close])
                 longer.images[close] = pgd(exact, longer.images[close], ball[close], _EXACT_STEPS, _EXACT_STEP).images
             again = self.judge(longer.images, ball, labels)
-            verdict[rows[again.wrong]] = again[again.wrong]
+            judgement[rows[again.wrong]] = again[again.wrong]
             self.counts["broken_by_more_steps"] += int(again.wrong.sum())
-        return verdict
+        return judgement
 
-    def _apgd(self, name: str, ball: Ball, generator: torch.Generator) -> Verdict:
+    def _apgd(self, name: str, ball: Ball, generator: torch.Generator) -> Judgement:
         """Cross-entropy, then DLR, then targeted DLR, each on the survivors of the last."""
         search, objectives = self.fast, []
         if name in ("apgd", "apgd-ce"):
@@ -107,9 +107,9 @@ class SingleAttacks:
             rivals = top_rivals(ahead, _TARGETS)
             objectives += [dlr(search, self.labels, targets) for targets in rivals.unbind(1)]
         steps = self.settings.steps_of(name)
-        verdict = self._extended(apgd(objectives[0], ball.start(generator), ball, steps), ball)
+        judgement = self._extended(apgd(objectives[0], ball.start(generator), ball, steps), ball)
         for objective in objectives[1:]:
-            if len(rows := (~verdict.wrong).nonzero()[:, 0]):
+            if len(rows := (~judgement.wrong).nonzero()[:, 0]):
                 found = apgd(objective[rows], ball[rows].start(generator), ball[rows], steps)
-                verdict[rows] = self.judge(found.images, ball[rows], self.labels[rows])
-        return verdict
+                judgement[rows] = self.judge(found.images, ball[rows], self.labels[rows])
+        return judgement

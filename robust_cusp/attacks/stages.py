@@ -10,7 +10,7 @@ from torch import Tensor
 
 from robust_cusp.attacks.annealed import annealed
 from robust_cusp.attacks.apgd import apgd
-from robust_cusp.attacks.checks import Diagnosis
+from robust_cusp.attacks.diagnosis import Diagnosis
 from robust_cusp.attacks.frontier import Frontier
 from robust_cusp.attacks.linear import GRADIENT_VALUES, estimated_lead_gradients, lead_gradients, linear_optima
 from robust_cusp.attacks.objectives import cross_entropy, dlr, margin

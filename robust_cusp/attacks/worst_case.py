@@ -7,7 +7,7 @@ withstand it at every smaller one. So each image walks down the grid, and needs 
 import torch
 from torch import Tensor
 
-from robust_cusp.attacks.checks import Diagnosis
+from robust_cusp.attacks.diagnosis import Diagnosis
 from robust_cusp.attacks.frontier import Frontier
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.ledger import Ledger

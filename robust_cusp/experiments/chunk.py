@@ -11,7 +11,7 @@ from robust_cusp.attacks.adaptive import Adaptive
 from robust_cusp.attacks.balls import make_ball
 from robust_cusp.attacks.eight_bit import round_breaks
 from robust_cusp.attacks.evasion import Alarm, unsquashed
-from robust_cusp.attacks.judge import Judge, Verdict
+from robust_cusp.attacks.judge import Judge, Judgement
 from robust_cusp.attacks.ledger import Ledger
 from robust_cusp.attacks.single import SingleAttacks
 from robust_cusp.attacks.worst_case import worst_case
@@ -37,7 +37,7 @@ class ChunkSweep:
         self.judge = Judge(self.subject.classifier, self.subject.scores)
         images, predictions = torch.from_numpy(self.split.images()).to(self.device), self._own(self.subject.predictions)
         scores = {name: self._own(values) for name, values in self.subject.clean_scores.items()}
-        self.clean = Verdict(images, predictions, predictions != self.labels, scores)
+        self.clean = Judgement(images, predictions, predictions != self.labels, scores)
         self.ledger = Ledger(self.clean, self.labels, self.settings.norm, self.settings.eps)
         self.ledgers = {"worst-case": self.ledger}
         if self.settings.review:
@@ -72,23 +72,23 @@ class ChunkSweep:
         return Piece(pd.concat(self.frames, ignore_index=True), counts, self.gallery, evidence)
 
     def _attack_at(self, level: int, eps: float, singles: SingleAttacks, adaptives: list[Adaptive]) -> None:
-        seeds: list[Verdict] = []
+        seeds: list[Judgement] = []
         for name in self.plan.singles:
-            verdict = singles.run(name, eps, self._seed(name, eps))
+            judgement = singles.run(name, eps, self._seed(name, eps))
             if name in self.plan.attacks:
-                self._record(name, eps, verdict)
+                self._record(name, eps, judgement)
             if self.settings.norm_of(name) == self.settings.norm:
-                self.ledger.offer(self.everyone, verdict, name)
-                seeds.insert(0 if name == "pgd" else len(seeds), verdict)
+                self.ledger.offer(self.everyone, judgement, name)
+                seeds.insert(0 if name == "pgd" else len(seeds), judgement)
             self.advance(self.plan.cost(name))
         for adaptive in adaptives:
-            verdict = adaptive.attack(
+            judgement = adaptive.attack(
                 make_ball(self.settings.norm, self.clean.images, eps),
                 [*seeds, *(ledger.at(level) for ledger in self.ledgers.values())],
             )
-            self.ledger.offer(self.everyone, verdict, "adaptive")
-            self._record("adaptive", eps, verdict, target_score=adaptive.alarm.name)
-            seeds.append(verdict)
+            self.ledger.offer(self.everyone, judgement, "adaptive")
+            self._record("adaptive", eps, judgement, target_score=adaptive.alarm.name)
+            seeds.append(judgement)
             self.advance(self.plan.cost("adaptive"))
 
     def _round_new_breaks(self) -> None:
@@ -153,21 +153,21 @@ class ChunkSweep:
             self.plan.diagnosis, self.judge, alarm, self.clean, self.labels, self.settings.effort, self._generator(name)
         )
 
-    def _record(self, attack: str, eps: float, verdict: Verdict, **extra: Any) -> None:
+    def _record(self, attack: str, eps: float, judgement: Judgement, **extra: Any) -> None:
         norm = self.settings.norm_of(attack)
         columns = {
             **{"model": self.subject.name, "attack": attack, "norm": norm, "eps": eps},
             **{
                 "index": self.split.positions,
                 "label": self.split.labels,
-                "prediction": verdict.prediction.cpu().numpy(),
+                "prediction": judgement.prediction.cpu().numpy(),
             },
-            "perturbation": make_ball(norm, self.clean.images, eps).distance(verdict.images).cpu().numpy(),
+            "perturbation": make_ball(norm, self.clean.images, eps).distance(judgement.images).cpu().numpy(),
             **{"target_score": None, "breaking_eps": np.nan, "broken_by": None, **extra},
-            **{name: values.cpu().numpy().copy() for name, values in verdict.scores.items()},
+            **{name: values.cpu().numpy().copy() for name, values in judgement.scores.items()},
             **{f"{name}_threshold": values[self.rows] for name, values in self.subject.thresholds.items()},
         }
         self.frames.append(pd.DataFrame(columns).astype({"target_score": "string", "broken_by": "string"}))
         if (attack, eps) in self.shown and f"{attack}/images" not in self.gallery:
             rows = shown_rows(self.clean, self.labels)
-            self.gallery |= gallery_entry(self.subject, attack, eps, verdict[rows], self.labels[rows])
+            self.gallery |= gallery_entry(self.subject, attack, eps, judgement[rows], self.labels[rows])

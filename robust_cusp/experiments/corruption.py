@@ -55,13 +55,13 @@ def _under_damage(judge: Judge, test: Split, kind: str) -> tuple[np.ndarray, dic
     device, columns = judge.classifier.device, defaultdict(list)
     for number, part in enumerate(test.chunks()):
         images, labels = part.images(), torch.from_numpy(part.labels).to(device)
-        verdicts = [
+        judgements = [
             judge.read(torch.from_numpy(corrupt(images, kind, level, number)).to(device), labels)[0]
             for level in CORRUPTIONS[kind]
         ]
-        columns["right"].append(torch.stack([~verdict.wrong for verdict in verdicts]))
+        columns["right"].append(torch.stack([~judgement.wrong for judgement in judgements]))
         for name in judge.scores:
-            columns[name].append(torch.stack([verdict.scores[name] for verdict in verdicts]))
+            columns[name].append(torch.stack([judgement.scores[name] for judgement in judgements]))
     joined = {name: torch.cat(parts, dim=1).cpu().numpy() for name, parts in columns.items()}
     return joined.pop("right"), joined
 

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from robust_cusp.attacks.checks import Diagnosis, diagnose
+from robust_cusp.attacks.diagnosis import Diagnosis, diagnose
 from robust_cusp.attacks.evasion import unsquashed
 from robust_cusp.epsilon import format_eps
 from robust_cusp.experiments.pieces import Piece

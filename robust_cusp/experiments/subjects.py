@@ -74,7 +74,7 @@ def scored(judge: Judge, split: Split) -> tuple[np.ndarray, dict[str, np.ndarray
     """Predictions and scores for clean images, a chunk at a time."""
     device, predictions, scores = judge.classifier.device, [], []
     for part in split.chunks():
-        verdict, finite = judge.read(
+        judgement, finite = judge.read(
             torch.from_numpy(part.images()).to(device), torch.from_numpy(part.labels).to(device)
         )
         if not finite.all():
@@ -82,8 +82,8 @@ def scored(judge: Judge, split: Split) -> tuple[np.ndarray, dict[str, np.ndarray
             raise InputError(
                 f"The model returns NaN or infinity on clean image {position}. Check its weights and that image."
             )
-        predictions.append(verdict.prediction.cpu().numpy())
-        scores.append({name: values.cpu().numpy() for name, values in verdict.scores.items()})
+        predictions.append(judgement.prediction.cpu().numpy())
+        scores.append({name: values.cpu().numpy() for name, values in judgement.scores.items()})
     return np.concatenate(predictions), {name: np.concatenate([part[name] for part in scores]) for name in judge.scores}
 
 
