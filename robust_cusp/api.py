@@ -17,7 +17,8 @@ from robust_cusp.data.preprocessing import Preprocessing
 from robust_cusp.data.sources import load_dataset
 from robust_cusp.data.split import Dataset
 from robust_cusp.epsilon import parse_eps
-from robust_cusp.errors import InputError, unknown_name
+from robust_cusp.errors import InputError, exits_refused, unknown_name
+from robust_cusp.evaluation.verdicts import Status
 from robust_cusp.experiments.evasion import Workplace, check_libraries, run_sweep
 from robust_cusp.experiments.subjects import Candidate
 from robust_cusp.hardware import choose_device, private_randomness
@@ -25,7 +26,7 @@ from robust_cusp.models import saving
 from robust_cusp.models.loading import LoadedModel
 from robust_cusp.models.output import Score
 from robust_cusp.progress import silent
-from robust_cusp.report.findings import conclude
+from robust_cusp.report.findings import conclude, heading
 from robust_cusp.report.page import plates, write_report
 from robust_cusp.report.terminal import progress_bars
 from robust_cusp.results import Sweep
@@ -69,7 +70,7 @@ class Result:
     _sweep: Sweep
 
     def __repr__(self) -> str:
-        return "\n".join(finding["message"] for finding in self.findings)
+        return "\n".join([heading(self.record), *(finding["message"] for finding in self.findings)])
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -101,9 +102,13 @@ class Result:
         return self.record["findings"]
 
     @property
+    def verdict(self) -> Status:
+        """pass, fail or inconclusive. With no gate, pass means only that the self-checks left no doubt."""
+        return self.record["verdict"]
+
+    @property
     def passed(self) -> bool:
-        """Whether every gate that was set passed."""
-        return all(gate["passed"] for gate in self.record["gates"])
+        return self.verdict == "pass"
 
     def figures(self) -> dict[str, Figure]:
         return {name: plate.figure for name, plate in plates(self._sweep).items()}
@@ -141,6 +146,7 @@ def _names(value: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(name.strip() for name in (value.split(",") if isinstance(value, str) else value))
 
 
+@exits_refused()
 def _run(
     model: nn.Module | Mapping[str, nn.Module], data: Any, eps: Epsilons, options: Options, is_review: bool
 ) -> Result:

@@ -1,6 +1,8 @@
 """The one exception that users are meant to see, and help in wording it."""
 
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -13,6 +15,19 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     closest = get_close_matches(name.lower(), choices, n=1)
     hint = f" Did you mean {closest[0]!r}?" if closest else ""
     return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+@contextmanager
+def exits_refused() -> Iterator[None]:
+    """`sys.exit()` in a user's code would end the run with a status of its choosing, such as that of a pass."""
+    try:
+        yield
+    except SystemExit as error:
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        raise InputError(
+            f"{where.filename}, line {where.lineno}, called exit({'' if error.code is None else repr(error.code)}) "
+            "before the run had ended, so there is no result. Take that call out of the model, score or data."
+        ) from error
 
 
 def first_line(error: BaseException) -> str:

@@ -27,13 +27,13 @@ def choose_device(name: str = "auto") -> torch.device:
     return probe.device
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     """Only CUDA's allocator has an exception for it; its libraries, MPS and the CPU say so in words."""
     words = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "DefaultCPUAllocator")
     return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
 
 
-def is_device_fault(error: RuntimeError) -> bool:
+def is_device_fault(error: Exception) -> bool:
     """Such an error says nothing about the model, so it must never be read as a missing gradient."""
     return is_out_of_memory(error) or any(
         word in str(error) for word in ("CUDA error", "CUDNN_STATUS", "CUBLAS_STATUS")

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from robust_cusp.evaluation.checks import Check
 from robust_cusp.metrics import auroc, holm, paired_p_value, share
-from robust_cusp.settings import STOP_AT_THE_BOUNDARY
+from robust_cusp.settings import STOP_AT_THE_BOUNDARY, TRANSFER
 
 KEYS = ["model", "attack", "norm", "eps"]
 SUMMARY_COLUMNS = [*KEYS, "n", "accuracy", "accuracy_low", "accuracy_high", "accuracy_drop"]
@@ -38,6 +39,8 @@ class Sweep:
     gallery: dict[str, np.ndarray]
     evidence: list[dict[str, Any]] = field(default_factory=list)
     """The rows of `evidence/index.csv`, each with its file's bytes under "png"."""
+    probes: dict[str, np.ndarray] = field(default_factory=dict)
+    """A few images and what each model made of them, by which it can be recognised."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -51,6 +54,14 @@ class Sweep:
     def clean(self) -> dict[str, pd.DataFrame]:
         rows = self.samples[self.samples["attack"] == "clean"]
         return {name: rows[rows["model"] == name].set_index("index") for name in self.models}
+
+    @cached_property
+    def checks(self) -> dict[str, list[Check]]:
+        return {name: [Check(**check) for check in facts["checks"]] for name, facts in self.models.items()}
+
+    def doubts(self, model: str, *scores: str) -> tuple[Check, ...]:
+        """The failed checks, on the model or on these scores, that nothing cured."""
+        return tuple(check for check in self.checks[model] if check.in_doubt and check.score in (None, *scores))
 
     def errors_trained_on(self, model: str) -> dict[str, int]:
         """For each of the model's confidence networks."""
@@ -67,7 +78,8 @@ class Sweep:
 
     def _cells(self) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
         for key, rows in self.samples.groupby(KEYS, sort=False, observed=True):
-            yield dict(zip(KEYS, key, strict=True)), rows
+            if key[1] != TRANSFER:  # which has rows only for the images that it broke
+                yield dict(zip(KEYS, key, strict=True)), rows
 
     @cached_property
     def right(self) -> dict[tuple[Any, ...], np.ndarray]:

@@ -1,9 +1,9 @@
 """Run folders: claiming one, keeping finished work in it as the run goes, and writing and reading the results."""
 
+import hashlib
 import itertools
 import json
 import shutil
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -15,10 +15,11 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from robust_cusp.errors import InputError, first_line
+from robust_cusp.migrations import from_format_1
 from robust_cusp.results import EVIDENCE_COLUMNS, Study, Sweep
-from robust_cusp.storage import atomically, write_json
+from robust_cusp.storage import digest_of, read_sealed, write_json, write_sealed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _UNFINISHED = ".unfinished"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
@@ -35,18 +36,17 @@ class RunFolder:
         return (self.path / "run.json").exists()
 
     def load(self, key: str) -> bytes | None:
-        piece = self.pieces / f"{key}.piece"
-        return piece.read_bytes() if piece.exists() else None
+        return read_sealed(self.pieces / f"{key}.piece")
 
     def store(self, key: str, content: bytes) -> None:
-        with atomically(self.pieces / f"{key}.piece") as draft:
-            draft.write_bytes(content)
+        write_sealed(self.pieces / f"{key}.piece", content)
 
     def write_results(self, result: Sweep | Study) -> None:
         for name, table in result.tables().items():
             write_csv(table, self.path / f"{name}.csv")
-        np.savez_compressed(self.path / "gallery.npz", allow_pickle=False, **result.gallery)
+        _write_arrays(self.path / "gallery.npz", result.gallery)
         if isinstance(result, Sweep):
+            _write_arrays(self.path / "probes.npz", result.probes)
             result.samples.to_parquet(self.path / "samples.parquet", index=False, compression="zstd")
             if result.settings["review"]:
                 evidence = self.path / "evidence"
@@ -57,7 +57,34 @@ class RunFolder:
 
     def finish(self, record: dict[str, Any]) -> None:
         """`run.json` is written last: a folder that has it is whole."""
-        write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **record, "identity": self.identity})
+        files = {name: _checksum(self.path / name) for name in _sources(record)}
+        whole = json.loads(
+            json.dumps({"format_version": FORMAT_VERSION, **record, "identity": self.identity, "files": files})
+        )
+        write_json(self.path / "run.json", whole | {"sha256": digest_of(whole)})
+
+
+def _sources(record: dict[str, Any]) -> list[str]:
+    """The files from which a run's results are read back."""
+    if record["kind"] == "train":
+        return []
+    tables = [f"{name}.csv" for name in record.get("tables", ())]
+    return ["gallery.npz", *(tables or ["samples.parquet", "probes.npz"])]
+
+
+def _checksum(path: Path) -> str:
+    content = path.read_bytes()
+    # git may change a text file's line ends.
+    return hashlib.sha256(content.replace(b"\r\n", b"\n") if path.suffix == ".csv" else content).hexdigest()
+
+
+def _write_arrays(path: Path, arrays: dict[str, Any]) -> None:
+    np.savez_compressed(path, **arrays)
+
+
+def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+    with path.open("rb") as file, np.load(file) as archive:
+        return dict(archive)
 
 
 @contextmanager
@@ -80,19 +107,26 @@ def claimed(out: Path | None, kind: str, identity: dict[str, Any]) -> Iterator[R
         raise InputError(f"Cannot write to {out or 'reports'} ({first_line(error)}). Give another --out.") from error
     worthless = False
     try:
-        started = folder.pieces / "identity.json"
+        started = folder.pieces / "identity"
         if folder.finished:  # perhaps by another process, since the look above
             _require_same(folder, read_record(folder.path).get("identity", {}))
-        elif started.exists():
-            _require_same(folder, json.loads(started.read_text(encoding="utf-8")))
-        else:
-            write_json(started, identity)
+        elif stored := read_sealed(started):
+            _require_same(folder, json.loads(stored))
+        elif (folder.pieces / "identity.json").exists() or (started.exists() and len(list(folder.path.iterdir())) > 1):
+            raise InputError(
+                f"{folder.path} holds an unfinished run that cannot be resumed: it is damaged, or of an earlier "
+                "release. Give a new --out."
+            )
+        else:  # nothing says which run any pieces are of
+            for piece in folder.pieces.glob("*.piece"):
+                piece.unlink()
+            write_sealed(started, json.dumps(identity).encode())
         for draft in folder.path.glob(".draft-*"):
             shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
         try:
             yield folder
-        except InputError:
-            worthless = not any(folder.pieces.glob("*.piece")) and list(folder.path.iterdir()) == [folder.pieces]
+        except (InputError, SystemExit):
+            worthless = not any(folder.pieces.glob("*-*.piece")) and list(folder.path.iterdir()) == [folder.pieces]
             raise
     finally:
         if worthless or folder.finished:
@@ -155,7 +189,18 @@ def read_record(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} has no readable run.json ({first_line(error)}). {cure}") from error
     if newer:
         raise InputError(f"{folder} was written by a newer robust-cusp. Upgrade robust-cusp to open it.")
+    if record["format_version"] != 1 or "sha256" in record:
+        checksum = record.pop("sha256", None)
+        if checksum != digest_of(record):
+            raise _damaged(folder, "run.json is not as it was written")
     return record
+
+
+def _damaged(folder: Path, cause: str) -> InputError:
+    return InputError(
+        f"{folder} is not a whole attack, review or experiment run ({cause}). Restore it, or repeat the run with a "
+        "new --out."
+    )
 
 
 def read_run(folder: Path) -> Sweep | Study:
@@ -163,13 +208,15 @@ def read_run(folder: Path) -> Sweep | Study:
     if record.get("kind") == "train":
         raise InputError(f"{folder} holds trained models, not results. Attack one with --model {folder}/METHOD.")
     try:
-        with (folder / "gallery.npz").open("rb") as file, np.load(file) as archive:
-            gallery = dict(archive)
+        for name, checksum in record.get("files", {}).items():
+            if _checksum(folder / name) != checksum:
+                raise ValueError(f"{name} is not as it was written")
+        gallery = _read_arrays(folder / "gallery.npz")
         if "tables" in record:
             return Study(record, {name: _read_csv(folder / f"{name}.csv") for name in record["tables"]}, gallery)
-        return Sweep(record, pd.read_parquet(folder / "samples.parquet"), gallery)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(
-            f"{folder} is not a whole attack, review or experiment run ({first_line(error)}). Restore it, or repeat "
-            "the run."
-        ) from error
+        samples = pd.read_parquet(folder / "samples.parquet")
+        if record["format_version"] == 1:
+            return from_format_1(Sweep(record, samples, gallery), folder)
+        return Sweep(record, samples, gallery, probes=_read_arrays(folder / "probes.npz"))
+    except Exception as error:  # without checksums, as in format 1, damage can raise nearly anything
+        raise _damaged(folder, first_line(error)) from error

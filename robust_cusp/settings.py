@@ -14,8 +14,11 @@ BACKBONES = ("preact-resnet18", "lenet", "vgg", "vgg-large")
 DEFAULT_ATTACKS = ("fgm", "fgsm", "pgd", "adaptive")
 REVIEW_ATTACKS = ("worst-case", "adaptive")
 EIGHT_BIT = "worst-case-8bit"
-NOTABLE_SHARE = 0.02
-"""The share of images on which a sweep must show a weakness before a self-check fails."""
+ITERATIVE = ("pgd", "apgd", "apgd-ce", "apgd-dlr", "apgd-t")
+TRANSFER = "transfer"
+"""Stands for the attack where an image that was made for another model broke this one."""
+NO_ANSWER = -1
+"""The prediction where a model returns NaN."""
 
 # Each attack, with its norm if that is fixed. Library attacks under other norms, such as L0, are not offered.
 ATTACK_NORMS: dict[str, str | None] = {
@@ -117,6 +120,8 @@ class SweepSettings:
         for name, least in (("steps", 1), ("samples", 1), ("seed", 0), ("evidence", 0)):
             if (count := getattr(self, name)) is not None and count < least:
                 raise InputError(f"--{name} {count} is too small. Give {least} or more.")
+        if self.is_gated and max(self.eps) == 0:
+            raise InputError("A gate needs an attack, and epsilon 0 allows none. Give an --eps above 0, such as 8/255.")
         object.__setattr__(self, "attacks", self._resolved_attacks())
         if all(self.norm_of(attack) != self.norm for attack in self.attacks):  # fgm alone is an L2 run
             object.__setattr__(self, "norm", self.norm_of(self.attacks[0]))
@@ -128,6 +133,10 @@ class SweepSettings:
                 raise InputError(f"attack-settings are for library attacks, not {name}. Use --steps or --effort.")
         if any(self.norm_of(attack) == "linf" for attack in self.attacks):
             check_linf(self.eps)
+
+    @property
+    def is_gated(self) -> bool:
+        return self.fail_under is not None or self.max_undetected is not None
 
     def _resolved_attacks(self) -> tuple[str, ...]:
         attacks = [attack_name(name) for name in self.attacks]

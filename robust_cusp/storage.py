@@ -35,6 +35,19 @@ def atomically(target: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def write_sealed(path: Path, content: bytes) -> None:
+    """For work that can be done again: with its checksum in front."""
+    with atomically(path) as draft:
+        draft.write_bytes(hashlib.sha256(content).digest() + content)
+
+
+def read_sealed(path: Path) -> bytes | None:
+    """None if the file is absent or damaged."""
+    stored, length = path.read_bytes() if path.exists() else b"", hashlib.sha256().digest_size
+    checksum, content = stored[:length], stored[length:]
+    return content if hashlib.sha256(content).digest() == checksum else None
+
+
 def write_json(path: Path, value: Any) -> None:
     with atomically(path) as draft:
         draft.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from toys import Apply, accuracy, finding_ids, linear, right, survives
+from toys import Apply, accuracy, check_of, finding_ids, linear, right, survives
 
 import robust_cusp
 from robust_cusp.attacks.balls import make_ball
@@ -180,7 +180,7 @@ def test_attacks_that_break_disjoint_halves_leave_nothing():
     model = nn.Sequential(nn.Flatten(), Apply(lambda x: x[:, :1] - 0.55))
     images, labels, rows = torch.full((6, 1, 2, 2), 0.5), torch.zeros(6, dtype=torch.long), torch.arange(6)
     judge = Judge(Classifier(model, torch.device("cpu")))
-    ledger = Ledger(judge.read(images, labels)[0], labels, "linf", [0.1])
+    ledger = Ledger(judge.read(images, labels), labels, "linf", [0.1])
     for half in (0, 1):
         judgement = judge(images + 0.1 * (rows % 2 == half).view(-1, 1, 1, 1), make_ball("linf", images, 0.1), labels)
         assert judgement.wrong.sum() == 3
@@ -188,14 +188,14 @@ def test_attacks_that_break_disjoint_halves_leave_nothing():
     assert ledger.at(0).wrong.all() and list(ledger.broken_by) == ["attack 0", "attack 1"] * 3
 
 
-def test_the_judge_gives_no_credit_for_nan_or_for_leaving_the_ball():
+def test_the_judge_credits_no_invalid_image_but_counts_no_answer_as_wrong():
     model = nn.Sequential(nn.Flatten(), Apply(lambda x: torch.where(x[:, 1:2] < 0.45, torch.nan, x[:, :1] - 0.7)))
     images, labels = torch.full((3, 1, 1, 2), 0.5), torch.zeros(3, dtype=torch.long)
     offered = torch.tensor([[torch.nan, 0.5], [0.9, 0.5], [0.5, 0.42]]).view_as(images)
     classifier = Classifier(model, torch.device("cpu"))
     judgement = Judge(classifier)(offered, make_ball("linf", images, 0.1), labels)
-    assert not judgement.wrong.any() and judgement.images.isfinite().all()
-    assert (classifier.tally.rejected, int(classifier.tally.non_finite_outputs)) == (2, 1)
+    assert judgement.wrong.tolist() == [False, False, True] and judgement.images.isfinite().all()
+    assert (classifier.tally.non_finite_images, int(classifier.tally.non_finite_outputs)) == (1, 1)
 
 
 ALL = "fgm,fgsm,pgd,apgd,worst-case,adaptive"
@@ -259,7 +259,7 @@ def test_masking_on_images_that_the_probe_misses_is_still_acted_on(monkeypatch):
         return torch.where(near.view(-1, 1, 1, 1), batch.detach(), batch)
 
     result = worst(nn.Sequential(Apply(mask), model), images, labels, attacks="pgd")
-    assert "during the sweep" in result.record["models"][0]["checks"]["zero-gradients"]
+    assert "during the sweep" in check_of(result, "zero-gradients")["seen"]
     assert_exact(result, (model, images, labels))
 
 

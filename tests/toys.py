@@ -79,6 +79,15 @@ def finding_ids(result):
     return {finding["id"] for finding in result.findings}
 
 
+def check_of(result, check, score=None, model=0):
+    checks = result.record["models"][model]["checks"]
+    return next(found for found in checks if (found["id"], found["score"]) == (check, score))
+
+
+def doubts(result, model=0):
+    return {check["id"] for check in result.record["models"][model]["checks"] if check["seen"] and not check["cured"]}
+
+
 def shapes_data(count, seed=0, classes=4, side=12):
     """Noisy images with a bright bar whose place gives the class: learnt in a few steps."""
     generator = np.random.default_rng(seed)

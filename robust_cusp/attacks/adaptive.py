@@ -1,5 +1,6 @@
 """The attack that knows about the detector: it looks for images that are wrong and under the alarm threshold."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
@@ -8,13 +9,14 @@ import torch
 from torch import Tensor
 
 from robust_cusp.attacks.annealed import annealed
+from robust_cusp.attacks.audit import audit_score
 from robust_cusp.attacks.balls import Ball
 from robust_cusp.attacks.diagnosis import Diagnosis
-from robust_cusp.attacks.evasion import Alarm, blended, imitating, likeness, selective, unsquashed
+from robust_cusp.attacks.evasion import Alarm, blended, imitating, likeness, selective
 from robust_cusp.attacks.found import Found
 from robust_cusp.attacks.judge import Judge, Judgement
 from robust_cusp.attacks.linear import estimated_gradients
-from robust_cusp.attacks.objectives import Objective, Reading, leads, top_rivals
+from robust_cusp.attacks.objectives import Objective, leads, top_rivals
 from robust_cusp.attacks.rationing import Ration
 from robust_cusp.attacks.search import Search
 from robust_cusp.attacks.square import square
@@ -50,6 +52,7 @@ _FIRST_STEP = 0.7
 _PACKED_VALUES = 4_000_000
 _NEARLY = 0.05
 _SAFETY = 2.0
+_SEEMS_TO_HOLD = 0.75
 _SOFTNESS = 0.4
 # First step, softness and the rank of the rival, for each round of creeping in turn.
 _CREEPS = ((0.1, 0.0, 0), (0.3, _SOFTNESS, 0), (0.2, 0.0, 1), (0.3, 0.0, 0), (0.1, _SOFTNESS, 0), (0.2, 0.0, 2))
@@ -68,9 +71,12 @@ class Adaptive:
         labels: Tensor,
         effort: str,
         generator: torch.Generator,
+        gated: bool,
     ) -> None:
         self.exact, self.fast = diagnosis.exact.scale_free(), diagnosis.fast.scale_free()
-        self.doubted, self.flat_scores = diagnosis.doubted, 0
+        self.doubted, self.gated = diagnosis.doubted, gated
+        self.counts: Counter[str] = Counter()
+        """Over all epsilons: the flagged images that were audited, and those that failed each self-check."""
         self.judge, self.alarm, self.labels, self.generator = judge, alarm, labels, generator
         self.budget = BUDGETS[effort]
         self.best = clean.copy()
@@ -79,7 +85,7 @@ class Adaptive:
     def attack(self, ball: Ball, seeds: list[Judgement]) -> Judgement:
         """`seeds` are other attacks' results in this ball, PGD's first. The result is never weaker than any of them."""
         for seed in seeds:
-            self._keep_quieter(self.everyone, seed)
+            self.keep_quieter(self.everyone, seed)
         if not (ball.eps > 0).any():
             return self.best
         self.ball = ball
@@ -88,7 +94,7 @@ class Adaptive:
         self.target = self.labels.clone()
 
         # Images that are unflagged already only need their score pressed down, which takes fewer steps.
-        unflagged, done = self._below(self.alarm.threshold), self._below(self.alarm.floor)
+        unflagged, done = self.unflagged, self._below(self.alarm.floor)
         for group, steps in ((~unflagged, self.budget.steps), (unflagged & ~done, self.budget.steps // 3)):
             if len(rows := self.everyone[group]):
                 targets = leads(self.fast.evidence(self.point[rows]), self.labels[rows]).argmax(dim=1)
@@ -101,21 +107,43 @@ class Adaptive:
         self._imitate()
         self._creep()
         self._try_rounding()
-        flat = self._flagged_and_flat()
-        self.flat_scores += len(flat)
-        if len(flat):
-            self._blend(flat, patience=3, estimate=self._estimated_score_gradient(flat))
+        if self.gated or len(self._flagged()) > _SEEMS_TO_HOLD * self.best.wrong.sum():
+            self._confirm()
+        if len(misled := self._audit()):
+            self._blend(misled, patience=3, estimate=self._estimated_score_gradient(misled))
         if self.doubted:
             self._rationed(self._square)
-        elif len(flat := flat[self._gaps()[flat] > 0]):
-            self._square(flat)
+        elif len(misled := misled[self._gaps()[misled] > 0]):
+            self._square(misled)
         return self.best
+
+    @property
+    def unflagged(self) -> Tensor:
+        return self._below(self.alarm.threshold)
+
+    def _confirm(self) -> None:
+        """Before a detector gets credit, the images that it still flags meet the thorough search."""
+        usual, self.budget = self.budget, BUDGETS["thorough"]
+        if usual is not self.budget:
+            self._on_flagged(self._try_rivals)
+            self._on_flagged(self._blend)
+        self.budget = usual
+
+    def _on_flagged(self, run: Callable[[Tensor], None]) -> None:
+        """The closest to the threshold first, and more of them while that gets any past it."""
+        waiting = self._flagged()
+        waiting, count = waiting[self._gaps()[waiting].argsort(stable=True)], self.budget.probes
+        while len(rows := waiting[:count]):
+            run(rows)
+            if (self._gaps()[rows] > 0).all():
+                return
+            waiting, count = waiting[count:], 2 * count
 
     def _below(self, limit: Tensor) -> Tensor:
         return self.best.wrong & (self.best.scores[self.alarm.name] <= limit)
 
     def _flagged(self) -> Tensor:
-        return self.everyone[self.best.wrong & ~self._below(self.alarm.threshold)]
+        return self.everyone[self.best.wrong & ~self.unflagged]
 
     def _imitate(self) -> None:
         """Each flagged image copies the nearest quiet clean image of another class, then lowers its score again."""
@@ -157,24 +185,24 @@ class Adaptive:
             rounded = self.ball[rows].snap(self.best.images[rows])
             if (inside := self.ball[rows].contains(rounded)).any():
                 rows = rows[inside]
-                self._keep_quieter(rows, self.judge(rounded[inside], self.ball[rows], self.labels[rows]))
+                self.keep_quieter(rows, self.judge(rounded[inside], self.ball[rows], self.labels[rows]))
 
-    def _flagged_and_flat(self) -> Tensor:
-        """Flagged images at which the score has no gradient: that they stay flagged says little about the detector."""
+    def _audit(self) -> Tensor:
+        """The flagged images at which the score's gradient is of no use: they say little about the detector."""
         if not len(rows := self._flagged()):
             return rows
-        score = unsquashed(self.alarm.score)
-        objective = Objective(self.exact, lambda output: Reading(value := score(output), value > 0), ())
-        return rows[~objective.with_gradient(self.best.images[rows])[1].flatten(1).any(dim=1)]
+        failures = audit_score(self.exact, self.alarm.score, self.ball[rows], self.best[rows], self.generator)
+        self.counts.update({"audited": len(rows)} | {check: int(failed.sum()) for check, failed in failures.items()})
+        return rows[torch.stack(list(failures.values())).any(dim=0)]
 
-    def _keep_quieter(self, rows: Tensor, judgement: Judgement) -> None:
+    def keep_quieter(self, rows: Tensor, judgement: Judgement) -> None:
         name = self.alarm.name
         better = judgement.wrong & (~self.best.wrong[rows] | (judgement.scores[name] < self.best.scores[name][rows]))
         self.best[rows[better]] = judgement[better]
 
     def _gaps(self) -> Tensor:
         """The margin left on images that are still right; for flagged ones, how far the score is from the threshold."""
-        return (1 - self.value).clamp_min(1e-6).where(~self._below(self.alarm.threshold), 0)
+        return (1 - self.value).clamp_min(1e-6).where(~self.unflagged, 0)
 
     def _rationed(self, run: Callable[[Tensor], None]) -> None:
         """Every flagged image is tried. Those that nothing has broken are tried while there is hope for them."""
@@ -199,7 +227,7 @@ class Adaptive:
         self.target[rows[better]] = targets[better]
         if (wrong := found.value > 0).any():
             rows = rows[wrong]
-            self._keep_quieter(rows, self.judge(found.images[wrong], self.ball[rows], self.labels[rows]))
+            self.keep_quieter(rows, self.judge(found.images[wrong], self.ball[rows], self.labels[rows]))
 
     def _try_rivals(self, waiting: Tensor) -> None:
         """A few steps toward each likely class, then a full run toward those that came furthest."""

@@ -47,7 +47,7 @@ def round_breaks(
             if len(rows) and radius > 0:
                 ball, start = ledger.ball(rows, level), floats.best.images[rows]
                 usable = make_ball(ball.norm, ball.centre, radius)
-                objective = margin(deep, floats.labels[rows], floats.best.prediction[rows])
+                objective = margin(deep, floats.labels[rows], floats.best.prediction[rows].clamp_min(0))
                 rows = offer(
                     rows, annealed(objective, usable.project(start), usable, steps, first_step, softness).images, ball
                 )

@@ -48,6 +48,16 @@ def unsquashed(score: Score) -> Score:
     return call
 
 
+def score_objective(search: Search, score: Score, predictions: Tensor | None = None) -> Objective:
+    """Climbs as the score falls. It succeeds where the model still gives `predictions`."""
+    slope = unsquashed(score)
+
+    def loss(output: Output, *wanted: Tensor) -> Reading:
+        return Reading(-slope(output), output.prediction == wanted[0] if wanted else output.has_answer)
+
+    return Objective(search, loss, () if predictions is None else (predictions,))
+
+
 def evasion_value(lead: Tensor, score: Tensor, threshold: Tensor, floor: Tensor, slack: float) -> Tensor:
     """At most 0 while the prediction is right, up to 1 while it is wrong but flagged, and above 1 once unflagged."""
     below = ((threshold - score.nan_to_num(nan=-torch.inf)) / (threshold - floor).clamp_min(1e-30)).nan_to_num(0)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from robust_cusp.attacks.audit import beats_the_gradient
 from robust_cusp.attacks.balls import Ball
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.ledger import Ledger
@@ -23,6 +24,8 @@ class Frontier:
         gradient = cross_entropy(search, self.labels).with_gradient(ledger.clean.images)[1]
         self.stuck = ~gradient.flatten(1).any(dim=1)
         """The images that have no gradient."""
+        self.beaten = torch.zeros_like(self.stuck)
+        """The images on which random search got much further than the gradient had."""
         self.lowest = int((ledger.grid == 0).sum())
 
     @property
@@ -42,9 +45,12 @@ class Frontier:
         return top_rivals(self.leads[rows], count)
 
     def record(self, rows: Tensor, images: Tensor, attack: str) -> None:
-        reached = leads(self.search.evidence(images), self.labels[rows]).nan_to_num(nan=-torch.inf, neginf=-torch.inf)
+        reached = leads(self.search.evidence(images), self.labels[rows])
         best = reached.amax(dim=1)
-        closer = best >= self.leads[rows].amax(dim=1)
+        before = self.leads[rows].amax(dim=1)
+        if attack == "square":
+            self.beaten[rows] |= beats_the_gradient(self.search, self.clean_leads[rows].amax(dim=1), before, best)
+        closer = best >= before
         self.point[rows[closer]] = images[closer]
         self.leads[rows] = self.leads[rows].maximum(reached)
         if (wrong := best > -self.search.slack).any():

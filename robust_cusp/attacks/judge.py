@@ -9,6 +9,7 @@ from torch import Tensor
 from robust_cusp.attacks.balls import Ball, per_image
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.output import Output, Score
+from robust_cusp.settings import NO_ANSWER
 
 
 @dataclass
@@ -37,29 +38,25 @@ class Judge:
     scores: Mapping[str, Score] = field(default_factory=dict)
 
     def __call__(self, images: Tensor, ball: Ball, labels: Tensor) -> Judgement:
-        """A point outside the ball is brought back into it. A NaN, in the image or in the output, is no attack."""
-        images, tally = images.detach().float(), self.classifier.tally
-        outside = ~ball.contains(images)
-        if outside.any():
-            tally.rejected += int(outside.sum())
-            finite = per_image(images.isfinite().flatten(1).all(dim=1))
-            images = torch.where(per_image(outside), ball.project(images.where(finite, ball.centre)), images)
-        judgement, finite = self.read(images, labels)
-        if not finite.all():
-            tally.non_finite_outputs += (~finite).sum()
-            judgement = judgement.copy()
-            judgement[~finite] = self.read(ball.centre[~finite], labels[~finite])[0]
+        """A point outside the ball is brought back into it. An image with a NaN in it is no attack."""
+        images = images.detach().float()
+        if (outside := ~ball.contains(images)).any():
+            finite = images.isfinite().flatten(1).all(dim=1)
+            self.classifier.tally.non_finite_images += int((~finite).sum())
+            inside = ball.project(images.where(per_image(finite), ball.centre))
+            images = torch.where(per_image(outside), inside, images)
+        judgement = self.read(images, labels)
+        self.classifier.tally.non_finite_outputs += (judgement.prediction == NO_ANSWER).sum()
         return judgement
 
-    def read(self, images: Tensor, labels: Tensor) -> tuple[Judgement, Tensor]:
-        """The judgement on images as they are, and whether each output was finite."""
+    def read(self, images: Tensor, labels: Tensor) -> Judgement:
+        """Images as they are. One for which the model has no answer is not right."""
 
         def columns(output: Output) -> list[Tensor]:
             # A NaN score exceeds no threshold, so it counts as the least suspicious of all.
             scores = (score(output).float().nan_to_num(nan=torch.finfo().min) for score in self.scores.values())
-            usable = ~output.logits.isnan().any(dim=1) & output.logits.amax(dim=1).isfinite()
-            return [output.prediction, usable, *scores]
+            return [output.prediction.where(output.has_answer, NO_ANSWER), *scores]
 
         batches = self.classifier.judged(images, columns)
-        prediction, finite, *scores = (torch.cat(column) for column in zip(*batches, strict=True))
-        return Judgement(images, prediction, prediction != labels, dict(zip(self.scores, scores, strict=True))), finite
+        prediction, *scores = (torch.cat(column) for column in zip(*batches, strict=True))
+        return Judgement(images, prediction, prediction != labels, dict(zip(self.scores, scores, strict=True)))

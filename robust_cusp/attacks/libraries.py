@@ -16,7 +16,7 @@ from robust_cusp.attacks.balls import Ball
 from robust_cusp.attacks.gradient import PGD_REACH
 from robust_cusp.attacks.search import Search
 from robust_cusp.errors import InputError, first_line, unknown_name
-from robust_cusp.hardware import private_randomness
+from robust_cusp.hardware import is_device_fault, private_randomness
 
 _MODULES = {"art": "art.attacks.evasion", "torchattacks": "torchattacks", "autoattack": "pyautoattack"}
 _ONE_STEP = {"FastGradientMethod", "FFGSM"}
@@ -45,11 +45,11 @@ class _Logits(nn.Module):
         self.anchor = nn.Parameter(torch.zeros((), device=search.classifier.device), requires_grad=False)
 
     def forward(self, images: Tensor) -> Tensor:
+        logits = self.search.climbed(self.search(images.float().to(self.search.classifier.device)))
+        if (absent := self.search.classifier.absent) is not None:
+            logits = logits[:, ~absent]
         # Adding nothing ties the result to the images even if the model detaches them; libraries fail otherwise.
-        logits = (
-            self.search.climbed(self.search(images.float().to(self.search.classifier.device))).to(images.device)
-            + 0 * images.flatten(1)[:, :1]
-        )
+        logits = logits.to(images.device) + 0 * images.flatten(1)[:, :1]
         if logits.requires_grad:
             logits.register_hook(self._count_backward)
         return logits
@@ -82,7 +82,10 @@ class LibraryAttack:
 
     def __call__(self, search: Search, ball: Ball, labels: Tensor, seed: int) -> Tensor:
         model, eps = _Logits(search).eval(), float(ball.eps[0])
-        classes = search.evidence(ball.centre[:1]).shape[1]
+        with torch.no_grad():
+            classes = model(ball.centre[:1]).shape[1]
+        if (absent := search.classifier.absent) is not None:
+            labels = labels - absent.cumsum(dim=0)[labels]
         run = {"art": self._art, "torchattacks": self._torchattacks, "autoattack": self._autoattack}[self.library]
         while True:
             batch_size = min(search.classifier.batch_size or len(ball), len(ball))
@@ -90,9 +93,10 @@ class LibraryAttack:
             try:
                 with _state_restored(), private_randomness(seed, labels.device), torch.enable_grad():
                     return run(model, ball.centre.clone(), labels, classes, batch_size, settings).to(labels.device)
-            except RuntimeError as error:
-                search.classifier.halve_batch(error, batch_size)
-            except (ValueError, TypeError, IndexError, AssertionError) as error:
+            except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+                if isinstance(error, RuntimeError) and is_device_fault(error):
+                    search.classifier.halve_batch(error, batch_size)
+                    continue
                 raise InputError(
                     f"{self.name} failed ({first_line(error)}). Check its settings, or use our own worst-case attack."
                 ) from error

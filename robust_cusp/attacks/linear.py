@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from robust_cusp.attacks.balls import Ball
+from robust_cusp.attacks.balls import Ball, per_image
+from robust_cusp.attacks.objectives import Objective, leads
 from robust_cusp.attacks.search import Search
 
 _MOST_CELLS = 4096
+_MOST_DOUBLINGS, _HALVINGS = 4, 9
 GRADIENT_VALUES = 8_000_000
 
 
@@ -18,8 +20,8 @@ def lead_gradients(search: Search, images: Tensor, labels: Tensor, rivals: Tenso
 
     def work(rows: slice) -> Tensor:
         batch = images[rows].detach().requires_grad_()
-        leads = _rival_leads(search.climbed(search(batch)), labels[rows], rivals[rows])
-        return torch.stack([search.gradient(lead, batch, keep_graph=True) for lead in leads.unbind(1)], dim=1)
+        ahead = _rival_leads(search.climbed(search(batch)), labels[rows], rivals[rows])
+        return torch.stack([search.gradient(lead, batch, keep_graph=True) for lead in ahead.unbind(1)], dim=1)
 
     with torch.enable_grad():
         return torch.cat(search.classifier.in_batches(images, work, search.draws))
@@ -61,14 +63,32 @@ def linear_optima(
     search: Search, gradients: Tensor, ball: Ball, labels: Tensor, rivals: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Try the point that the gradients promise for each rival. Returns the best point, and each rival's lead."""
-    best, best_lead, leads = ball.centre, torch.full_like(ball.eps, -torch.inf), []
+    best, best_lead, reached = ball.centre, torch.full_like(ball.eps, -torch.inf), []
     for rival, gradient in zip(rivals.unbind(1), gradients.unbind(1), strict=True):
         point = ball.extreme(gradient)
-        lead = _rival_leads(search.evidence(point), labels, rival[:, None])[:, 0].nan_to_num(nan=-torch.inf)
+        lead = _rival_leads(search.evidence(point), labels, rival[:, None])[:, 0]
         best, best_lead = point.where((lead > best_lead).view(-1, 1, 1, 1), best), best_lead.maximum(lead)
-        leads.append(lead)
-    return best, torch.stack(leads, dim=1)
+        reached.append(lead)
+    return best, torch.stack(reached, dim=1)
+
+
+def across_the_boundary(objective: Objective, ball: Ball, point: Tensor) -> Tensor:
+    """Go on through `point` to where the lead is 0, and return the best point for the gradient there.
+
+    Whatever a model does to its logits, its gradient at a tie is the boundary's normal. Elsewhere the gradient may
+    only lower the confidence.
+    """
+
+    def along(doublings: Tensor) -> Tensor:
+        return (ball.centre + per_image(2**doublings) * (point - ball.centre)).clamp(0, 1)
+
+    doublings = torch.full_like(ball.eps, _MOST_DOUBLINGS / 2)
+    for halving in range(1, _HALVINGS + 1):
+        doublings = doublings + torch.where(objective(along(doublings)).value > 0, -1, 1) * _MOST_DOUBLINGS / 2 ** (
+            halving + 1
+        )
+    return ball.extreme(objective.with_gradient(along(doublings))[1])
 
 
 def _rival_leads(evidence: Tensor, labels: Tensor, rivals: Tensor) -> Tensor:
-    return evidence.gather(1, rivals) - evidence.gather(1, labels[:, None])
+    return leads(evidence, labels).gather(1, rivals)

@@ -10,6 +10,8 @@ from torch import Tensor
 from robust_cusp.attacks.search import Search
 from robust_cusp.models.output import Output
 
+_FAR_AHEAD = 1e30
+
 
 class Reading(NamedTuple):
     value: Tensor
@@ -53,13 +55,16 @@ class Objective:
 
 
 def leads(evidence: Tensor, labels: Tensor) -> Tensor:
-    """How far each class is ahead of the true one, which itself gets -inf."""
-    return (evidence - evidence.gather(1, labels[:, None])).scatter(1, labels[:, None], -torch.inf)
+    """How far each class is ahead of the true one, which itself gets -inf. Where the output is NaN the image is not
+    right, so every class is far ahead."""
+    ahead = (evidence - evidence.gather(1, labels[:, None])).nan_to_num(_FAR_AHEAD, _FAR_AHEAD, -torch.inf)
+    return ahead.scatter(1, labels[:, None], -torch.inf)
 
 
 def top_rivals(ahead: Tensor, count: int) -> Tensor:
-    """The wrong classes with the largest `leads`, best first: `count` of them, or as many as there are."""
-    return ahead.topk(min(count, ahead.shape[1] - 1), dim=1).indices
+    """The wrong classes with the largest `leads`, best first: `count` of them, or as many as are present."""
+    present = int((ahead > -torch.inf).sum(dim=1).max())
+    return ahead.topk(max(1, min(count, present)), dim=1).indices
 
 
 def _misclassification(search: Search, value: Callable[..., Tensor], labels: Tensor, *more: Tensor) -> Objective:
@@ -93,6 +98,7 @@ def dlr(search: Search, labels: Tensor, targets: Tensor | None = None) -> Object
         if evidence.shape[1] < needed:
             return lead
         top = evidence.topk(needed, dim=1).values
-        return lead / (top[:, 0] - top[:, 2:].mean(dim=1) + 1e-12)
+        scale = top[:, 0] - top[:, 2:].mean(dim=1)
+        return lead / (scale + 1e-12).where(scale.isfinite(), 1)
 
     return _misclassification(search, ratio, labels, *([] if targets is None else [targets]))

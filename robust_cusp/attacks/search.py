@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from robust_cusp.attacks.backward import WAYS, Backward
 from robust_cusp.attacks.rewrites import Rewrites
+from robust_cusp.errors import first_line
 from robust_cusp.hardware import is_device_fault
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.fast import StandIn
@@ -33,6 +35,7 @@ class Search:
     softness: float = 0.0
     opaque: bool = False
     """The model fails on images that ask for a gradient, because it passes them to NumPy, say."""
+    backward: Backward = WAYS[0]
 
     @property
     def slack(self) -> float:
@@ -48,7 +51,7 @@ class Search:
             images = images + (images.clamp(_INSET, 1 - _INSET) - images).detach()
         # The probe vouches for a stand-in's true gradients only, and its ReLUs may see other scales.
         stand_in = None if self.softness else self.stand_in
-        with Rewrites(self.through_rounding, self.softness) if rewritten else nullcontext():
+        with Rewrites(self.through_rounding, self.softness) if rewritten else nullcontext(), self.backward.recording():
             if self.draws > 1:
                 output = replace(self.classifier.averaged(images, self.draws, stand_in), assumed=None)
             else:
@@ -57,7 +60,12 @@ class Search:
 
     def climbed(self, output: Output) -> Tensor:
         """The values that attacks climb."""
-        return output.ranking / self.temperature
+        ranking, absent = output.ranking, self.classifier.absent
+        return (
+            ranking
+            if absent is None
+            else ranking.masked_fill(absent & (ranking < ranking.amax(dim=1, keepdim=True)), -torch.inf)
+        ) / self.temperature
 
     def evidence(self, images: Tensor) -> Tensor:
         with torch.no_grad():
@@ -66,14 +74,15 @@ class Search:
             )
 
     def gradient(self, value: Tensor, images: Tensor, keep_graph: bool = False) -> Tensor:
-        """Always finite. Zero and non-finite gradients are counted."""
+        """Always finite. Zero and non-finite gradients are counted, and errors are kept for the report."""
         gradient = None
         if value.requires_grad:
             try:
-                (gradient,) = torch.autograd.grad(value.sum(), images, retain_graph=keep_graph, allow_unused=True)
-            except RuntimeError as error:  # a layer with no backward pass masks gradients like any other
+                gradient = self.backward.gradient(value.sum(), images, keep_graph)
+            except Exception as error:  # a user's own backward function can raise anything
                 if is_device_fault(error):
                     raise
+                self.classifier.backward_errors[first_line(error)] = None
         gradient = torch.zeros_like(images) if gradient is None else gradient
         largest = gradient.abs().amax(dim=(1, 2, 3))
         tally = self.classifier.tally

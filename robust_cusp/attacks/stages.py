@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -12,7 +12,13 @@ from robust_cusp.attacks.annealed import annealed
 from robust_cusp.attacks.apgd import apgd
 from robust_cusp.attacks.diagnosis import Diagnosis
 from robust_cusp.attacks.frontier import Frontier
-from robust_cusp.attacks.linear import GRADIENT_VALUES, estimated_lead_gradients, lead_gradients, linear_optima
+from robust_cusp.attacks.linear import (
+    GRADIENT_VALUES,
+    across_the_boundary,
+    estimated_lead_gradients,
+    lead_gradients,
+    linear_optima,
+)
 from robust_cusp.attacks.objectives import cross_entropy, dlr, margin
 from robust_cusp.attacks.rationing import Ration
 from robust_cusp.attacks.square import square
@@ -31,11 +37,12 @@ class Stage:
     """None sends it every image."""
     gradient_free: bool = False
     """Images without a usable gradient get it whatever the ration says."""
+    in_doubt: Ration | None = None
+    """For a gradient-free stage, the ration once gradients are in doubt."""
 
 
 def stages(effort: str, diagnosis: Diagnosis, images: int) -> list[Stage]:
     quick, thorough = effort == "quick", effort == "thorough"
-    masked, square_share = diagnosis.masked, 3 if diagnosis.doubted else 1
 
     def rationed(share: float = 0.12, safety: float = 3.0) -> Ration:
         scale = 3 if thorough else 0.5 if quick else 1
@@ -45,9 +52,10 @@ def stages(effort: str, diagnosis: Diagnosis, images: int) -> list[Stage]:
         return Stage("soft-targeted", partial(_targeted, rivals=rivals, steps=steps, softness=softness), ration)
 
     def without_gradients(
-        name: str, attempts: Callable[[Frontier, Tensor], Attempts], share: float, safety: float
+        name: str, attempts: Callable[[Frontier, Tensor], Attempts], share: float, in_doubt: float, safety: float
     ) -> Stage:
-        return Stage(name, attempts, None if masked else rationed(share, safety), gradient_free=True)
+        ration, wider = (None if diagnosis.masked else rationed(part, safety) for part in (share, in_doubt))
+        return Stage(name, attempts, ration, gradient_free=True, in_doubt=wider)
 
     plan = [
         Stage("soft-pgd", _untargeted),
@@ -55,8 +63,8 @@ def stages(effort: str, diagnosis: Diagnosis, images: int) -> list[Stage]:
     ]
     estimated, donated = partial(_linear, rivals=20, estimate=True), partial(_other_images, donors=diagnosis.probe)
     plan += [
-        Stage("other-image", donated, None if diagnosis.doubted else rationed(0), gradient_free=True),
-        without_gradients("finite-differences", estimated, 0.12 * diagnosis.doubted, safety=3.0),
+        Stage("other-image", donated, rationed(0), gradient_free=True),
+        without_gradients("finite-differences", estimated, 0, 0.12, safety=3.0),
     ]
     if quick:
         plan += [targeted(2, 15, 0.5), Stage("apgd", partial(_apgd, rivals=1, steps=20), rationed())]
@@ -73,8 +81,18 @@ def stages(effort: str, diagnosis: Diagnosis, images: int) -> list[Stage]:
     fresh = partial(_fresh_square, queries=1000 if quick else 10_000 if thorough else 5000)
     return [
         *plan,
-        without_gradients("square", refine, 0.1 * square_share, safety=2.0),
-        without_gradients("square", fresh, 0 if quick else 0.015 * square_share, safety=1.5),
+        Stage("boundary", _boundary, rationed(0.2)),
+        without_gradients("square", refine, 0.1, 0.3, safety=2.0),
+        without_gradients("square", fresh, 0 if quick else 0.015, 0 if quick else 0.045, safety=1.5),
+    ]
+
+
+def widened(plan: list[Stage]) -> list[Stage]:
+    """After `plan` has run. Each gradient-free stage starts with the furthest reach that any of them has shown."""
+    reach = max((stage.ration.reach for stage in plan if stage.gradient_free and stage.ration), default=0.0)
+    return [
+        replace(stage, ration=stage.in_doubt and replace(stage.in_doubt, reach=reach)) if stage.gradient_free else stage
+        for stage in plan
     ]
 
 
@@ -84,7 +102,7 @@ def _untargeted(frontier: Frontier, rows: Tensor) -> Attempts:
 
 
 def _linear(frontier: Frontier, rows: Tensor, rivals: int, estimate: bool) -> Attempts:
-    count = min(rivals, frontier.leads.shape[1] - 1)
+    count = frontier.rivals(rows, rivals).shape[1]
     for group in rows.split(max(1, GRADIENT_VALUES // (count * frontier.point[0].numel()))):
         ball, labels, targets = frontier.ball(group), frontier.labels[group], frontier.rivals(group, count)
         if estimate:
@@ -106,6 +124,14 @@ def _targeted(frontier: Frontier, rows: Tensor, rivals: int, steps: int, softnes
     for group, targets in _for_each_rival(frontier, rows, rivals):
         objective, ball = margin(frontier.search, frontier.labels[group], targets), frontier.ball(group)
         yield group, annealed(objective, ball.start(frontier.generator), ball, steps, softness=softness).images
+
+
+def _boundary(frontier: Frontier, rows: Tensor) -> Attempts:
+    for group, targets in _for_each_rival(frontier, rows, rivals=2):
+        objective, ball = margin(frontier.search, frontier.labels[group], targets), frontier.ball(group)
+        point = frontier.point[group]
+        for _ in range(3):
+            yield group, (point := across_the_boundary(objective, ball, point))
 
 
 def _polish(frontier: Frontier, rows: Tensor) -> Attempts:

@@ -13,9 +13,9 @@ import typer
 from robust_cusp import __version__
 from robust_cusp.cli import requests
 from robust_cusp.cli.options import Options, options_of, resolve
-from robust_cusp.errors import InputError, first_line
+from robust_cusp.errors import InputError, exits_refused, first_line
 
-GATE_FAILED, BAD_INPUT, CRASHED = 1, 2, 3
+NOT_PASSED, BAD_INPUT, CRASHED = 1, 2, 3
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -61,7 +61,8 @@ def _with_options(job: Callable[..., None]) -> Callable[..., None]:
 
     def run(**typed: Any) -> None:
         given = {argument.name: typed.pop(argument.name) for argument in arguments}
-        job(typed, **given)
+        with exits_refused():
+            job(typed, **given)
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -76,7 +77,7 @@ def _sweep(options: Options, review: bool) -> None:
     from robust_cusp.cli.jobs import sweep_job
 
     if not sweep_job(options, settings, recipe):
-        raise typer.Exit(GATE_FAILED)
+        raise typer.Exit(NOT_PASSED)
 
 
 @_with_options
@@ -122,10 +123,15 @@ def experiment(
 @app.command()
 def report(run: Annotated[Path, typer.Argument(help="A run's folder.")]) -> None:
     """Redraw a run's figures and report.html from its stored results."""
+    from robust_cusp.report.findings import conclude
     from robust_cusp.report.page import write_report
+    from robust_cusp.results import Sweep
     from robust_cusp.runs import read_run
 
-    print(f"Report: {write_report(read_run(run), run)}")
+    result = read_run(run)
+    if isinstance(result, Sweep) and "verdict" not in result.record:  # migrated from format 1
+        conclude(result)
+    print(f"Report: {write_report(result, run)}")
 
 
 def main() -> None:

@@ -69,6 +69,7 @@ def experiment_job(name: str, options: Options, recipe: Recipe) -> None:
                 "kind": "experiment",
                 "experiment": name,
                 "settings": {"methods": setup.methods, **training, **shown},
+                "failed_trainings": setup.failed_trainings,
                 "seeds": {"training": list(seeds)},
                 **provenance(space.place.device, space.place.team.size),
                 "data": {
@@ -84,7 +85,7 @@ def experiment_job(name: str, options: Options, recipe: Recipe) -> None:
         elif space.folder:
             study = cast(Study, read_run(space.folder.path))
     if space.folder:
+        terminal.show_findings(study.record["findings"])
         for table, title in study.record["shown_tables"].items():
             terminal.show_table(tables.frame_table(title, study.results[table]))
-        terminal.show_findings(study.record["findings"])
         print(f"\nReport: {space.folder.path / 'report.html'}")

@@ -10,14 +10,15 @@ from robust_cusp.cli.options import Options
 from robust_cusp.cli.workspace import workspace
 from robust_cusp.data.partition import partition
 from robust_cusp.data.pictures import preprocessed
-from robust_cusp.experiments.evasion import check_libraries, run_sweep
+from robust_cusp.errors import InputError
+from robust_cusp.experiments.evasion import changed_since, check_libraries, run_sweep
 from robust_cusp.experiments.subjects import Candidate
 from robust_cusp.hardware import private_randomness
 from robust_cusp.models.loading import LoadedModel
-from robust_cusp.models.saving import save_model, weights_hash
+from robust_cusp.models.saving import load_model, save_model, weights_hash
 from robust_cusp.provenance import provenance
 from robust_cusp.report import tables, terminal
-from robust_cusp.report.findings import QUICK_SETTING, conclude
+from robust_cusp.report.findings import QUICK_SETTING, conclude, heading
 from robust_cusp.report.style import house_style
 from robust_cusp.report.surrogates import sharpening_plate
 from robust_cusp.report.wording import percent
@@ -28,11 +29,12 @@ from robust_cusp.training.recipe import Recipe
 
 
 def sweep_job(options: Options, settings: SweepSettings, recipe: Recipe) -> bool:
-    """Returns whether every gate passed."""
+    """Returns whether the run passed. A sweep with no gate asks for figures alone, and always does."""
     dataset = candidates.dataset_of(options)
     scores, score_hashes = candidates.own_scores(options)
     check_libraries(settings)
     inputs: dict[str, Any] = {"--eps": settings.eps, "the scores' code": score_hashes}
+    entrants: list[Candidate] = []
     if "model" in options:
         with private_randomness(settings.seed, torch.device("cpu")):  # a model built without weights starts at random
             models = candidates.load_models(options)
@@ -47,38 +49,41 @@ def sweep_job(options: Options, settings: SweepSettings, recipe: Recipe) -> bool
         inputs |= candidates.pattern_hashes(options, recipe, data.train.class_names)
 
     with workspace("review" if settings.review else "attack", options, inputs) as space:
+        # Our own models and scores are known by their recipe and the version.
+        if "model" not in options and (scores or not space.finished):
+            if dataset.is_sample and space.folder:
+                terminal.say(QUICK_SETTING)
+            held_out = replace(dataset, test=dataset.test[data.test.positions])
+            for method in options.get("methods", METHODS):
+                saved = space.store.trained(replace(recipe, method=method), data)
+                model = LoadedModel.from_saved(method, "trained by robust-cusp", saved)
+                entrants.append(Candidate(model, held_out, data, scores, just_trained=True))
         if not space.finished:
-            if "model" not in options:
-                if dataset.is_sample and space.folder:
-                    terminal.say(QUICK_SETTING)
-                held_out = replace(dataset, test=dataset.test[data.test.positions])
-                entrants = []
-                for method in options.get("methods", METHODS):
-                    saved = space.store.trained(replace(recipe, method=method), data)
-                    model = LoadedModel.from_saved(method, "trained by robust-cusp", saved)
-                    entrants.append(Candidate(model, held_out, data, scores, just_trained=True))
             sweep = run_sweep(entrants, settings, space.place)
             if space.folder:
                 conclude(sweep)
                 space.publish(sweep)
         elif space.folder:
             sweep = cast(Sweep, read_run(space.folder.path))
+            if entrants and (change := changed_since(sweep, entrants, settings, space.place)):
+                raise InputError(
+                    f"{space.folder.path} already holds another run, which is never overwritten: {change} changed "
+                    "since then, so the model or a score is no longer the same. Give a new --out."
+                )
     if space.folder is None:
         return True
     _show(sweep)
     print(f"\nReport: {space.folder.path / 'report.html'}")
-    return all(gate["passed"] for gate in sweep.record["gates"])
+    return sweep.record["verdict"] == "pass" or not (settings.review or settings.is_gated)
 
 
 def _show(sweep: Sweep) -> None:
+    terminal.show_findings(sweep.record["findings"], heading(sweep.record))
     if sweep.settings["review"]:
         terminal.show_table(tables.review_table(sweep, most=8))
     else:
         terminal.show_table(tables.accuracy_table(sweep, most=8 if terminal.console().width >= 100 else 5))
         terminal.show_table(tables.detection_table(sweep, most=3))
-    # The tables have just shown an attack run's results; its page spells them out.
-    told = () if sweep.settings["review"] else ("robustness", "detector")
-    terminal.show_findings(finding for finding in sweep.record["findings"] if finding["id"] not in told)
 
 
 def train_job(options: Options, recipe: Recipe) -> None:
@@ -108,6 +113,8 @@ def train_job(options: Options, recipe: Recipe) -> None:
             }
             space.folder.finish(record | {"models": {method: saved.training for method, saved in trained.items()}})
     if space.folder:
+        for method in methods if space.finished else ():
+            load_model(space.folder.path / method)  # which refuses a damaged one
         rows = [
             [
                 method,

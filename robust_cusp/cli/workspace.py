@@ -70,7 +70,7 @@ def workspace(kind: str, options: Options, inputs: dict[str, Any]) -> Iterator[W
             out = Path(options["out"]).expanduser() if "out" in options else None
             folders.append(stack.enter_context(claimed(out, kind, identity)))
             if folders[0].finished:
-                terminal.say(f"{folders[0].path} already holds this run.")
+                terminal.say(f"{folders[0].path} holds a finished run with these settings.")
             elif out is None:
                 terminal.say(
                     f"Writing to {folders[0].path}. If the run is interrupted, give that as --out to resume it."

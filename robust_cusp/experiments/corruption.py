@@ -56,7 +56,7 @@ def _under_damage(judge: Judge, test: Split, kind: str) -> tuple[np.ndarray, dic
     for number, part in enumerate(test.chunks()):
         images, labels = part.images(), torch.from_numpy(part.labels).to(device)
         judgements = [
-            judge.read(torch.from_numpy(corrupt(images, kind, level, number)).to(device), labels)[0]
+            judge.read(torch.from_numpy(corrupt(images, kind, level, number)).to(device), labels)
             for level in CORRUPTIONS[kind]
         ]
         columns["right"].append(torch.stack([~judgement.wrong for judgement in judgements]))

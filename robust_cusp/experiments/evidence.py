@@ -24,8 +24,8 @@ def verified_evidence(judge: Judge, ledger: Ledger, most: int) -> list[dict[str,
     reloaded = torch.from_numpy(np.stack([from_picture(Image.open(io.BytesIO(file))) for file in files])).to(
         rows.device
     )
-    judgement, finite = judge.read(reloaded, ledger.labels[rows])
-    sound = judgement.wrong & finite & ledger.ball(rows, ledger.level[rows]).contains(reloaded)
+    judgement = judge.read(reloaded, ledger.labels[rows])
+    sound = judgement.wrong & ledger.ball(rows, ledger.level[rows]).contains(reloaded)
     return [
         {"row": int(row), "level": int(ledger.level[row]), "prediction": int(prediction), "png": file}
         for row, prediction, file, is_sound in zip(rows, judgement.prediction, files, sound, strict=True)

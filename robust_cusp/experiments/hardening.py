@@ -66,7 +66,10 @@ def run(setup: Setup) -> Study:
     table = pd.concat([_measures(sweep).assign(seed=seed) for seed, sweep in zip(setup.seeds, sweeps, strict=True)])
     summary = over_seeds(table.drop(columns=list(_WITHIN_A_SEED)), ["model", "training", "score", "eps"])
     tables = {"hardening": summary, "hardening_by_seed": table.reset_index(drop=True)}
-    return Study({"trained_eps": trained, "norm": norm}, tables, sweeps=sweeps)
+    doubted = {
+        name for sweep in sweeps for name, facts in sweep.models.items() if sweep.doubts(name, *facts["targets"])
+    }
+    return Study({"trained_eps": trained, "norm": norm, "inconclusive": sorted(doubted)}, tables, sweeps=sweeps)
 
 
 def _measures(sweep: Sweep) -> pd.DataFrame:

@@ -32,7 +32,9 @@ def run(setup: Setup) -> Study:
             score = OWN_SCORES[method]
             for rate in sorted({0.0, *setup.options.get("rates", (0.3,))}):
                 noisy = flip_labels(setup.data.train, pairs, rate, seed)
-                model = setup.model(method, seed, replace(setup.data, train=noisy), f"{rate:.0%} flipped")
+                model = setup.model(
+                    method, seed, replace(setup.data, train=noisy), f"{rate:.0%} flipped", spoilt=rate > 0
+                )
                 predictions, scores = model.read(test, score)
                 uncertainty, key = (
                     as_uncertainty(score, scores[score]),

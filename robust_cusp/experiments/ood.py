@@ -1,6 +1,7 @@
 """Does uncertainty tell unfamiliar images from familiar ones?"""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -37,7 +38,8 @@ def run(setup: Setup) -> Study:
         for method in setup.methods:
             names = {"baseline": COMPARED, "cusp": ("cusp-mse", "cusp-bce"), "dirichlet": ("dirichlet-tcp",)}[method]
             for family in setup.options.get("patterns", FAMILIES) if method == "cusp" else [""]:
-                model = setup.model(method, seed, data, family, **({"patterns": family} if family else {}))
+                changes: dict[str, Any] = {"patterns": family} if family else {}
+                model = setup.model(method, seed, data, family, **changes)
                 scores = model.scores(*names)
                 (predictions, inside), (_, outside) = (model.read(split, **scores) for split in (familiar, unfamiliar))
                 found = {name: auroc(outside[name], inside[name]) for name in names}

@@ -2,6 +2,8 @@
 
 import io
 import json
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -29,18 +31,41 @@ class Piece:
     counts: dict[str, int]
     gallery: dict[str, np.ndarray]
     evidence: list[dict[str, Any]]
+    errors: list[dict[str, Any]]
+    """The `text` of each error in a backward pass, and the `score` that was being attacked."""
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Piece"]) -> "Piece":
+        counts: Counter[str] = Counter()
+        for piece in pieces:
+            counts.update(piece.counts)
+        return cls(
+            pd.concat([piece.samples for piece in pieces], ignore_index=True),
+            dict(counts),
+            pieces[0].gallery,
+            [row for piece in pieces for row in piece.evidence],
+            [error for piece in pieces for error in piece.errors],
+        )
 
     def to_bytes(self) -> bytes:
-        notes = {"counts": self.counts, "evidence": [row | {"png": row["png"].hex()} for row in self.evidence]}
-        packed = {"samples": self.samples.to_parquet(index=False), "notes": json.dumps(notes).encode()}
-        arrays = {name: np.frombuffer(content, np.uint8) for name, content in packed.items()} | self.gallery
-        np.savez(buffer := io.BytesIO(), allow_pickle=False, **arrays)
-        return buffer.getvalue()
+        evidence = [row | {"png": row["png"].hex()} for row in self.evidence]
+        notes = {"counts": self.counts, "evidence": evidence, "errors": self.errors}
+        files = {"samples": self.samples.to_parquet(index=False), "notes": json.dumps(notes).encode()}
+        return pack({name: np.frombuffer(content, np.uint8) for name, content in files.items()} | self.gallery)
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Piece":
-        arrays = dict(np.load(io.BytesIO(content)))
-        samples, notes = pd.read_parquet(io.BytesIO(arrays.pop("samples"))), json.loads(arrays.pop("notes").tobytes())
-        return cls(
-            samples, notes["counts"], arrays, [row | {"png": bytes.fromhex(row["png"])} for row in notes["evidence"]]
-        )
+        arrays = unpack(content)
+        samples = pd.read_parquet(io.BytesIO(arrays.pop("samples").tobytes()))
+        notes = json.loads(arrays.pop("notes").tobytes())
+        evidence = [row | {"png": bytes.fromhex(row["png"])} for row in notes["evidence"]]
+        return cls(samples, notes["counts"], arrays, evidence, notes["errors"])
+
+
+def pack(arrays: dict[str, Any]) -> bytes:
+    np.savez(buffer := io.BytesIO(), **arrays)
+    return buffer.getvalue()
+
+
+def unpack(content: bytes) -> dict[str, np.ndarray]:
+    return dict(np.load(io.BytesIO(content)))

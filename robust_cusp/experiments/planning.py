@@ -1,23 +1,19 @@
 """Deciding how to attack one model: from a probe beforehand, and again if the sweep itself casts doubt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
 from robust_cusp.attacks.diagnosis import Diagnosis, diagnose
-from robust_cusp.attacks.evasion import unsquashed
-from robust_cusp.epsilon import format_eps
-from robust_cusp.experiments.pieces import Piece
+from robust_cusp.evaluation.checks import Check
 from robust_cusp.experiments.preflight import first_images
 from robust_cusp.experiments.subjects import Subject
-from robust_cusp.results import is_wrong
 from robust_cusp.scores.catalogue import GUIDES
-from robust_cusp.settings import NOTABLE_SHARE, SweepSettings
+from robust_cusp.settings import ITERATIVE, SweepSettings
 
 _PROBED_IMAGES, _PROBED_VALUES = 32, 600_000
 
@@ -29,8 +25,23 @@ class Plan:
     subject: Subject
     diagnosis: Diagnosis
     settings: SweepSettings
-    attacks: tuple[str, ...]
-    gradient_free_scores: frozenset[str]
+
+    @property
+    def attacks(self) -> tuple[str, ...]:
+        """Where gradient attacks are in doubt, the worst-case search joins them unasked."""
+        asked = self.settings.attacks
+        return asked + ("worst-case",) * (self.diagnosis.doubted and "worst-case" not in asked)
+
+    @property
+    def converges(self) -> bool:
+        """One of its attacks follows the gradient as far as it leads."""
+        return not {*ITERATIVE, "worst-case", "adaptive"}.isdisjoint(self.attacks)
+
+    def escalated(self, checks: Iterable[Check]) -> "Plan":
+        """The plan to start again with after these checks on its sweep, or else itself."""
+        if self.diagnosis.doubted or not (doubts := [check for check in checks if check.escalates]):
+            return self
+        return replace(self, diagnosis=replace(self.diagnosis, checks=(*self.diagnosis.checks, *doubts)))
 
     @cached_property
     def decoys(self) -> Callable[[str], tuple[Tensor, Tensor]]:
@@ -63,41 +74,8 @@ def plan_for(subject: Subject, settings: SweepSettings) -> Plan:
     images = first_images(probe, device, count)
     labels = torch.from_numpy(probe.labels[: len(images)]).to(device)
     generator = torch.Generator(device).manual_seed(settings.seed)
-    many_steps = any(name.startswith(("pgd", "apgd", "adaptive")) for name in settings.attacks)
-    diagnosis = diagnose(subject.classifier, images, labels, settings.norm, settings.eps, generator, many_steps)
-
-    def has_gradient(name: str) -> bool:
-        with torch.enable_grad():
-            batch = images[:4].clone().requires_grad_()
-            return bool(diagnosis.exact.gradient(unsquashed(subject.scores[name])(diagnosis.exact(batch)), batch).any())
-
+    many_steps = not {*ITERATIVE, "adaptive"}.isdisjoint(settings.attacks)
     # The softmax scores are flat only where the model is, which the diagnosis covers.
-    targets = [name for name in subject.facts["targets"] if name not in ("max-softmax", *GUIDES)]
-    flat = frozenset(name for name in targets if not has_gradient(name))
-    return acting_on(diagnosis, Plan(subject, diagnosis, settings, settings.attacks, flat))
-
-
-def acting_on(diagnosis: Diagnosis, plan: Plan) -> Plan:
-    """Where gradient attacks are in doubt, the worst-case search joins them unasked."""
-    attacks = plan.attacks + ("worst-case",) * (diagnosis.doubted and "worst-case" not in plan.attacks)
-    return replace(plan, diagnosis=diagnosis, attacks=attacks)
-
-
-def sweep_doubts(pieces: list[Piece]) -> dict[str, str]:
-    """The checks that the whole sweep fails, though a few probed images may not have shown it."""
-    doubts = {}
-    for check, name, kind in (
-        ("zero-gradients", "stalled_steps", "zero"),
-        ("non-finite-gradients", "non_finite_gradients", "NaN or infinite"),
-    ):
-        if count := sum(piece.counts.get(name, 0) for piece in pieces):
-            doubts[check] = f"{count:,} gradients were {kind} during the sweep."
-    samples = pd.concat([piece.samples[["attack", "norm", "eps", "label", "prediction"]] for piece in pieces])
-    broken = is_wrong(samples).groupby([samples["attack"], samples["norm"], samples["eps"]]).agg(["sum", "size"])
-    for (attack, norm, eps), (count, images) in broken.iterrows():
-        many = broken["sum"].get(("pgd", norm, eps), count)
-        if attack in ("fgm", "fgsm") and count - many > max(1, NOTABLE_SHARE * images):
-            doubts["one-step-wins"] = (
-                f"At ε = {format_eps(eps)}, one step left {count} images wrong, but PGD only {many}."
-            )
-    return doubts
+    scores = {name: subject.scores[name] for name in subject.facts["targets"] if name not in ("max-softmax", *GUIDES)}
+    diagnosis = diagnose(subject.classifier, images, labels, settings.norm, settings.eps, generator, scores, many_steps)
+    return Plan(subject, diagnosis, settings)

@@ -1,6 +1,8 @@
 """Checks on a model and its data, made before any attack: a wrong set-up would give figures that mean nothing."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from robust_cusp.data.split import Dataset, Split, padded_names
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.loading import LoadedModel
+from robust_cusp.models.logits import absent_classes, constant_classes, rounding_scale
 from robust_cusp.models.output import Output
 from robust_cusp.models.squashing import SquashRecorder
 
@@ -56,10 +59,8 @@ def inspect_output(classifier: Classifier, images: Tensor, name: str) -> Output:
         with SquashRecorder() as recorder:
             output = classifier(images)
         logits = output.logits
-        if logits.isnan().any() or not logits.amax(dim=1).isfinite().all():
-            raise InputError(
-                f"The model {name!r} returns NaN or infinity on clean images. Check its weights and --std."
-            )
+        if not output.has_answer.all():
+            raise InputError(f"The model {name!r} returns NaN on clean images. Check its weights and --std.")
         single = logits.shape[1] == 2 and bool((logits[:, 0] == 0).all())
         in_range = bool(((logits >= 0) & (logits <= 1)).all())
         sums_to_one = bool((logits.sum(dim=1) - 1).abs().max() < 1e-3)
@@ -76,15 +77,11 @@ def inspect_output(classifier: Classifier, images: Tensor, name: str) -> Output:
                 )
             classifier.gives_probabilities = True
             output = classifier(images)
-        elif output.raw is not None and recorder.before is not None and recorder.after is not None:
-            same_answers = recorder.before.shape == logits.shape and torch.equal(
-                recorder.before.argmax(dim=1), output.prediction
-            )
-            classifier.hides_logits = same_answers and bool(recorder.after.max() == 1)
+        elif output.raw is not None and recorder.before is not None:
+            classifier.hides_logits = _ranks_as(recorder.before, logits)
 
         def differs(first: Tensor, second: Tensor, tolerance: float) -> bool:
-            size = output.logits.nan_to_num(neginf=0).abs().max()
-            return bool((first - second).nan_to_num(0).abs().max() > tolerance * size)
+            return bool(((first - second).abs() > tolerance * rounding_scale(output.logits)[: len(first)]).any())
 
         classifier.is_random = any(differs(classifier(images).logits, output.logits, 1e-5) for _ in range(2))
         beside_others = classifier(torch.cat([images[:1], 1 - images])).logits[:1]
@@ -93,7 +90,19 @@ def inspect_output(classifier: Classifier, images: Tensor, name: str) -> Output:
                 f"What the model {name!r} says about an image depends on the others in its batch, as with batch norm "
                 "fixed in training mode. Call model.eval() before exporting it, and keep running statistics."
             )
+        noise = torch.rand_like(images)
+        varied = torch.cat([classifier(batch).ranking for batch in (images, 1 - images, noise, noise.round())])
+        absent = absent_classes(varied)
+        classifier.constant, classifier.absent = constant_classes(varied) | absent, absent if absent.any() else None
     return output
+
+
+def _ranks_as(squashed: Tensor, logits: Tensor) -> bool:
+    """Whether the output puts all classes in the order of what went into the last softmax or sigmoid, ties aside."""
+    if squashed.shape != logits.shape:
+        return False
+    ordered = logits.gather(1, squashed.argsort(dim=1))
+    return bool((ordered[:, 1:] >= ordered[:, :-1]).all()) and torch.equal(squashed.argmax(dim=1), logits.argmax(dim=1))
 
 
 def _only_zeros_and_ones(classifier: Classifier, images: Tensor) -> bool:
@@ -133,11 +142,25 @@ def with_model_classes(split: Split, dataset: Dataset, model: LoadedModel, class
     return replace(split, class_names=names)
 
 
+def _well_above(chance: float) -> float:
+    return chance + ABOVE_CHANCE * (1 - chance)
+
+
+def near_chance(training: Mapping[str, Any]) -> str | None:
+    """What shows that one of our trainings failed, if it did. Classes count equally, or always naming the largest
+    would look like learning."""
+    recalls = list(training["validation_recall"].values())
+    accuracy, chance = float(np.mean(recalls)), 1 / len(recalls)
+    seen = f"Its mean recall on validation images is {accuracy:.1%}, where chance is {chance:.1%}."
+    return seen if accuracy < _well_above(chance) else None
+
+
 def require_sound_accuracy(
     name: str, classifier: Classifier, split: Split, predictions: np.ndarray, limit: float | None
 ) -> None:
-    accuracy, chance = float((predictions == split.labels).mean()), 1 / len(split.class_names)
-    lowest = chance + ABOVE_CHANCE * (1 - chance) if limit is None else limit
+    absent = 0 if classifier.absent is None else int(classifier.absent.sum())
+    accuracy, chance = float((predictions == split.labels).mean()), 1 / (len(split.class_names) - absent)
+    lowest = _well_above(chance) if limit is None else limit
     constant = limit is None and len(split) >= 20 and len(set(predictions)) == 1 < len(set(split.labels))
     hint = _better_scaling(classifier, split) if limit is None or accuracy < lowest else None
     if accuracy < lowest or constant or hint:

@@ -13,7 +13,7 @@ from robust_cusp.attacks.judge import Judge
 from robust_cusp.data.partition import Partition
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.experiments.evasion import Workplace
-from robust_cusp.experiments.preflight import first_images
+from robust_cusp.experiments.preflight import first_images, near_chance
 from robust_cusp.experiments.subjects import scored
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.output import Score
@@ -52,15 +52,28 @@ class Setup:
     samples: int | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     """Those that only some experiments take."""
+    failed_trainings: dict[str, str] = field(default_factory=dict)
+    """Filled as models are trained: what shows that each of these stayed near chance."""
 
     @property
     def test(self) -> Split:
         return self.data.test.stratified(self.samples, self.seeds[0])
 
-    def model(self, method: str, seed: int, data: Partition | None = None, note: str = "", **changes: Any) -> Scorer:
+    def model(
+        self,
+        method: str,
+        seed: int,
+        data: Partition | None = None,
+        note: str = "",
+        spoilt: bool = False,
+        **changes: Any,
+    ) -> Scorer:
         data = data or self.data
         title = ", ".join(filter(None, [method, note, f"seed {seed}" * (len(self.seeds) > 1)]))
         saved = self.train(replace(self.recipe, method=method, seed=seed, **changes), data, title)
+        # Labels that were spoilt on purpose may well bring a model down.
+        if not spoilt and (seen := near_chance(saved.training)):
+            self.failed_trainings[title] = seen
         classifier = Classifier(saved.network, self.place.device, self.place.batch_size)
         with torch.no_grad():
             sample = classifier(first_images(data.validation, self.place.device))

@@ -14,16 +14,17 @@ from robust_cusp.attacks.judge import Judge
 from robust_cusp.data.partition import Partition, hold_out
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError, first_line
+from robust_cusp.evaluation.checks import Check
 from robust_cusp.experiments import preflight
 from robust_cusp.hardware import is_device_fault
-from robust_cusp.metrics import alarm_threshold
+from robust_cusp.metrics import FALSE_ALARM_RATE, FEWEST_FOR_A_THRESHOLD, alarm_threshold, share
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.loading import LoadedModel
 from robust_cusp.models.output import Output, Score
 from robust_cusp.models.saving import weights_hash
 from robust_cusp.scores.catalogue import Catalogue
 from robust_cusp.scores.direct import direct_scores
-from robust_cusp.settings import SweepSettings
+from robust_cusp.settings import NO_ANSWER, SweepSettings
 from robust_cusp.training.confidence import plain_confidence
 from robust_cusp.training.recipe import Recipe
 
@@ -56,6 +57,8 @@ class Subject:
     thresholds: dict[str, np.ndarray]
     floors: dict[str, np.ndarray]
     facts: dict[str, Any]
+    checks: list[Check]
+    """Those that need no attack."""
 
     def decoys(self, score: str) -> tuple[Tensor, Tensor]:
         """The quieter half of each predicted class, taking turns by class up to a limit. They come from all the images,
@@ -74,14 +77,9 @@ def scored(judge: Judge, split: Split) -> tuple[np.ndarray, dict[str, np.ndarray
     """Predictions and scores for clean images, a chunk at a time."""
     device, predictions, scores = judge.classifier.device, [], []
     for part in split.chunks():
-        judgement, finite = judge.read(
-            torch.from_numpy(part.images()).to(device), torch.from_numpy(part.labels).to(device)
-        )
-        if not finite.all():
-            position = part.positions[~finite.cpu().numpy()][0]
-            raise InputError(
-                f"The model returns NaN or infinity on clean image {position}. Check its weights and that image."
-            )
+        judgement = judge.read(torch.from_numpy(part.images()).to(device), torch.from_numpy(part.labels).to(device))
+        for position in part.positions[(judgement.prediction == NO_ANSWER).cpu().numpy()]:
+            raise InputError(f"The model returns NaN on clean image {position}. Check its weights and that image.")
         predictions.append(judgement.prediction.cpu().numpy())
         scores.append({name: values.cpu().numpy() for name, values in judgement.scores.items()})
     return np.concatenate(predictions), {name: np.concatenate([part[name] for part in scores]) for name in judge.scores}
@@ -113,6 +111,13 @@ def prepare(candidate: Candidate, settings: SweepSettings, device: torch.device,
         recipe = Recipe(**model.training["recipe"])
         fitted["ce-tcp"], ce_tcp_errors = plain_confidence(classifier, candidate.seen.train, recipe)
     scores, targets = _scores(catalogue, fitted, candidate.own_scores, settings.scores)
+    threshold_images = len(validation) if validation else len(split) // 2
+    if settings.max_undetected is not None and threshold_images < FEWEST_FOR_A_THRESHOLD:
+        cure = "Train on more images" if validation else f"Give at least {2 * FEWEST_FOR_A_THRESHOLD} images"
+        raise InputError(
+            f"--max-undetected needs an alarm threshold, and {threshold_images} clean images are too few to set one "
+            f"for 5% false alarms. {cure}, or leave the gate out."
+        )
     judge = Judge(classifier, scores)
     predictions, clean_scores = scored(judge, split)
     if not candidate.just_trained or settings.min_clean_accuracy is not None:
@@ -137,11 +142,31 @@ def prepare(candidate: Candidate, settings: SweepSettings, device: torch.device,
         "targets": targets if "adaptive" in settings.attacks else [],
         "own_score": targets[0],
         "thresholds_from": "validation" if validation else "two folds",
-        "threshold_images": len(validation) if validation else len(split) // 2,
+        "threshold_images": threshold_images,
         "training": model.training,
         "ce_tcp_errors": ce_tcp_errors,
     }
-    return Subject(model.name, classifier, split, scores, targets, predictions, clean_scores, thresholds, floors, facts)
+    checks = [
+        check
+        for name in facts["targets"]
+        for check in _threshold_checks(name, threshold_images, clean_scores[name] > thresholds[name])
+    ]
+    if candidate.just_trained and model.training:
+        checks.append(Check("at-chance", preflight.near_chance(model.training)))
+    return Subject(
+        model.name, classifier, split, scores, targets, predictions, clean_scores, thresholds, floors, facts, checks
+    )
+
+
+def _threshold_checks(score: str, images: int, flagged: np.ndarray) -> list[Check]:
+    """A threshold that is too low catches more attacks than the score deserves."""
+    rate, low, _ = share(flagged)
+    few = f"The alarm threshold of {score} rests on {images} clean images, too few to hold false alarms to 5%."
+    many = f"The score {score} raises the alarm on {rate:.0%} of the clean images, not 5%."
+    return [
+        Check("few-images", few if images < FEWEST_FOR_A_THRESHOLD else None, score=score),
+        Check("false-alarms", many if low > 2 * FALSE_ALARM_RATE else None, score=score),
+    ]
 
 
 def _scores(

@@ -27,7 +27,7 @@ class Tally:
 
     forward: int = 0
     backward: int = 0
-    rejected: int = 0
+    non_finite_images: int = 0
     zero_gradients: Any = 0
     non_finite_gradients: Any = 0
     non_finite_outputs: Any = 0
@@ -54,7 +54,17 @@ class Classifier:
         self.hides_logits = False
         """It works on after a saturated softmax, whose input is then what attacks should climb."""
         self.is_random = False
+        self.constant = torch.tensor(False, device=device)
+        """For each class, whether its logit is the same for every image, or it is absent."""
+        self.absent: Tensor | None = None
+        """For each class, whether the model has switched it off; None if it has none such."""
         self.tally = Tally()
+        self.backward_errors: dict[str, None] = {}
+
+    def take_backward_errors(self) -> list[str]:
+        """The distinct errors that backward passes have raised since the last call."""
+        errors, self.backward_errors = list(self.backward_errors), {}
+        return errors
 
     def __call__(self, images: Tensor, module: Callable[[Tensor], Any] | None = None) -> Output:
         """One pass of one batch, through the model or through a faster stand-in for it."""

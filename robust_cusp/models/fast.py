@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from robust_cusp.hardware import has_native_bf16
 from robust_cusp.models.backbones import PreActBlock
 from robust_cusp.models.convolutions import convolutions_to_bf16, use_winograd
+from robust_cusp.models.logits import rounding_scale
 from robust_cusp.models.output import Output
 
 StandIn = Callable[[Tensor], Any]
@@ -61,6 +62,7 @@ def fold_batch_norms(module: nn.Module, image: Tensor) -> None:
         elif type(layer) is nn.BatchNorm2d and layer.track_running_stats:
             hooks.append(layer.register_forward_pre_hook(lambda _, inputs, name=name: taken.append((name, inputs[0]))))
     expected = logits()
+    tolerance = 1e-4 * rounding_scale(expected.reshape(1, -1)).view_as(expected)
     for hook in hooks:
         hook.remove()
 
@@ -72,7 +74,7 @@ def fold_batch_norms(module: nn.Module, image: Tensor) -> None:
         module.set_submodule(conv_name, fuse_conv_bn_eval(conv, norm))
         module.set_submodule(norm_name, nn.Identity())
         # A skip connection may have used the convolution's output too.
-        if not torch.allclose(logits(), expected, rtol=0, atol=1e-4 * float(expected.abs().max())):
+        if ((logits() - expected).abs() > tolerance).any():
             module.set_submodule(conv_name, conv)
             module.set_submodule(norm_name, norm)
 

@@ -1,5 +1,6 @@
 """What one forward pass gives every score."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -28,6 +29,11 @@ class Output:
     @property
     def prediction(self) -> Tensor:
         return self.logits.argmax(dim=1) if self.assumed is None else self.assumed
+
+    @property
+    def has_answer(self) -> Tensor:
+        """False where a logit is NaN or all are -inf. A logit of +inf is an answer."""
+        return self.logits.amax(dim=1) > -math.inf
 
     @property
     def ranking(self) -> Tensor:

@@ -10,12 +10,22 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.models.network import Architecture, Network
 from robust_cusp.storage import atomically, with_tuples, write_json
 
 FORMAT_VERSION = 1
+_TRAINING_FACTS = {
+    "recipe",
+    "preprocessing",
+    "pool_sha256",
+    "test_from_pool",
+    "images",
+    "validation_accuracy",
+    "validation_recall",
+}
 
 
 @dataclass(frozen=True)
@@ -29,10 +39,12 @@ class SavedModel:
 
 def weights_hash(module: nn.Module) -> str:
     digest = hashlib.sha256()
-    for name, tensor in sorted(module.state_dict().items()):
-        if isinstance(tensor, torch.Tensor):
-            digest.update(name.encode())
-            digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+    for name, entry in sorted(module.state_dict().items()):
+        for tensor in tree_leaves(entry):  # a quantised layer packs its weights into a tuple
+            if isinstance(tensor, torch.Tensor):
+                values = tensor.dequantize() if tensor.is_quantized else tensor.detach()
+                digest.update(name.encode())
+                digest.update(values.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
 
 
@@ -64,13 +76,15 @@ def load_model(folder: Path) -> SavedModel:
         network.load_state_dict(load_file(folder / "weights.safetensors"))
         if weights_hash(network) != description["weights_sha256"]:
             raise ValueError("the weights differ from those that were saved")
+        for fact in _TRAINING_FACTS - description["training"].keys():
+            raise KeyError(fact)
         history = folder / "history.safetensors"
         return SavedModel(
             network, description["training"], load_file(history)["surrogates"] if history.exists() else None
         )
     except InputError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:
         raise InputError(
             f"{folder} is not a whole saved model ({first_line(error)}). "
             "Give a folder written by 'robust-cusp train', such as OUT/cusp."

@@ -4,6 +4,7 @@ import argparse
 import pickle
 import re
 import warnings
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     if head[8:9] != b"{" and head.lstrip().lower().startswith((b"<", b"version https://git-lfs")):
         raise InputError(f"{path} is a web page or a Git LFS pointer, not weights. Download the file itself again.")
     try:
+        _check_archive(path)
         with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
             # A safetensors file is the length of its JSON header, then that header.
             loaded = load_file(path) if head[8:9] == b"{" else torch.load(path, map_location="cpu", weights_only=True)
@@ -55,6 +57,14 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         found = f"the keys {list(loaded)[:6]}" if isinstance(loaded, Mapping) else f"a {type(loaded).__name__}"
         raise InputError(f"{path} holds {found}, not a state dict. Save it with torch.save(model.state_dict(), file).")
     return {str(name): value for name, value in loaded.items()}
+
+
+def _check_archive(path: Path) -> None:
+    """torch.save writes checksums, unless told not to, but torch.load does not read them."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(member.CRC for member in archive.infolist()) and (member := archive.testzip()):
+                raise ValueError(f"{member} fails its checksum")
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], origin: Path) -> None:

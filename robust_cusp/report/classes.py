@@ -7,7 +7,7 @@ import pandas as pd
 
 from robust_cusp.report import style
 from robust_cusp.report.style import Plate
-from robust_cusp.report.wording import budget
+from robust_cusp.report.wording import budget, class_name
 from robust_cusp.results import Sweep, is_wrong, with_interval
 
 _SHOWN = 10
@@ -31,7 +31,7 @@ def weakest_classes(sweep: Sweep, model: str) -> WeakClasses:
         table.append(
             {"name": names[label], "n": len(rows), "clean": float((rows["breaking_eps"] != 0).mean())}
             | with_interval("accuracy", ~(rows["breaking_eps"] <= eps))
-            | {"becomes": ", ".join(f"{names[other]} ({count})" for other, count in became.head(3).items())}
+            | {"becomes": ", ".join(f"{class_name(names, other)} ({count})" for other, count in became.head(3).items())}
         )
     return WeakClasses(
         model, eps, pd.DataFrame(table).sort_values(["accuracy", "accuracy_high"], kind="stable").head(_SHOWN)

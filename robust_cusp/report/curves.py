@@ -6,6 +6,7 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 
+from robust_cusp.evaluation.verdicts import accuracy_doubts
 from robust_cusp.report import style
 from robust_cusp.report.style import Plate
 from robust_cusp.results import Sweep
@@ -44,9 +45,15 @@ def accuracy_plate(sweep: Sweep) -> Plate:
         axes.set_title(attack)
         style.eps_axis(axes, [0.0] * from_zero + epsilons, table.loc[table["attack"] == attack, "norm"].iloc[0])
         style.share_axis(axes, "Accuracy")
-    entries: dict[str, dict[str, Any]] = {model: {"color": colour, "marker": "o"} for model, colour in colours.items()}
+    doubted = [model for model in colours if accuracy_doubts(sweep, model)]
+    entries: dict[str, dict[str, Any]] = {
+        "inconclusive: " * (model in doubted) + model: {"color": colour, "marker": "o"}
+        for model, colour in colours.items()
+    }
     style.legend(figure, entries | {"clean accuracy": {"color": style.GREY, "linestyle": ":"}})
     caption = "Bands are 95% intervals. An image that is wrong when clean counts as wrong under every attack."
+    if doubted:
+        caption += " The true curve of an inconclusive model may lie far lower."
     if table["norm"].nunique() > 1:
         caption += " An L2 epsilon allows far less change than the same L∞ epsilon, so compare panels of one norm only."
     return Plate(figure, "Accuracy under attack", caption)

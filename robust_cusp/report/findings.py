@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
+from robust_cusp.evaluation.detectors import adaptive_rows
+from robust_cusp.evaluation.verdicts import Gate, Outcome, decide
+from robust_cusp.metrics import FEWEST_FOR_A_THRESHOLD
 from robust_cusp.report.checks import check_findings
-from robust_cusp.report.detectors import adaptive_rows, detector_verdicts
+from robust_cusp.report.detectors import detector_reason
 from robust_cusp.report.wording import Finding, budget, decimal, interval, listed, percent, plain_budget
 from robust_cusp.results import Sweep
 from robust_cusp.settings import EIGHT_BIT
 
-FEWEST_FOR_A_THRESHOLD = 19
 _COLLAPSED_RECALL = 0.2
 _HEADLINES = {
     "critical": "loses most of its accuracy under attack",
@@ -17,41 +19,55 @@ _HEADLINES = {
     "info": "keeps nearly all of its accuracy under these attacks",
 }
 _ANSWERS = {"no": "cannot be relied on", "yes": "held up", "undecided": "is undecided"}
+_MEASURES = {
+    "fail-under": ("worst-case accuracy", "lower"),
+    "max-undetected": ("the share wrong and unflagged", "higher"),
+}
+# A gate's severity and verb, and the run's heading.
+_STATUSES = {
+    "pass": ("info", "passes", "passed"),
+    "fail": ("critical", "fails", "failed"),
+    "inconclusive": ("critical", "cannot pass", "inconclusive"),
+}
 
 
 def conclude(sweep: Sweep) -> None:
-    """Add `gates` and `findings` to the sweep's record."""
-    sweep.record["gates"] = gates(sweep)
+    """Add `verdict`, `gates` and `findings` to the sweep's record."""
+    outcome = decide(sweep)
+    gates, checks = [_gate(gate) for gate in outcome.gates], check_findings(sweep)
     found = [
-        Finding("gate", "info" if gate["passed"] else "critical", gate["message"]) for gate in sweep.record["gates"]
+        *(Finding("gate", _STATUSES[gate["status"]][0], gate["message"]) for gate in gates),
+        *(finding for finding in checks if finding.severity != "info"),
+        *_robustness(sweep, outcome),
+        *_detection(sweep, outcome),
+        *_comparison(sweep, outcome),
+        *(finding for finding in checks if finding.severity == "info"),
+        *_caveats(sweep),
     ]
-    found += [*_robustness(sweep), *_detection(sweep), *_comparison(sweep), *check_findings(sweep), *_caveats(sweep)]
-    sweep.record["findings"] = [finding.as_dict() for finding in found]
+    sweep.record |= {"verdict": outcome.status, "gates": gates, "findings": [finding.as_dict() for finding in found]}
 
 
-def gates(sweep: Sweep) -> list[dict[str, Any]]:
-    """Each gate is held against the worst epsilon, for every model."""
-    results = []
-    for model in sweep.models:
-        if (limit := sweep.settings["fail_under"]) is not None:
-            rows = sweep.accuracy[(sweep.accuracy["model"] == model) & (sweep.accuracy["attack"] == "worst-case")]
-            value = float(rows["accuracy"].min())
-            results.append(_gate("fail-under", model, "worst-case accuracy", value, limit, value >= limit))
-        if (limit := sweep.settings["max_undetected"]) is not None:
-            rows = sweep.alarms[(sweep.alarms["model"] == model) & (sweep.alarms["attack"] == "adaptive")]
-            value = float(rows["undetected_error"].max())
-            results.append(
-                _gate("max-undetected", model, "the share wrong and unflagged", value, limit, value <= limit)
-            )
-    return results
+def heading(record: dict[str, Any]) -> str:
+    """With no gate there is nothing to pass, and the word would read as praise."""
+    if record["verdict"] == "pass" and not record["gates"]:
+        return "Verdict: no gate was set, and the self-checks leave no doubt"
+    return f"Verdict: {_STATUSES[record['verdict']][2]}"
 
 
-def _gate(name: str, model: str, measure: str, value: float, limit: float, passed: bool) -> dict[str, Any]:
-    message = f"{model} {'passes' if passed else 'fails'} --{name} {limit:g}: {measure} is {percent(value)}."
-    return {"gate": name, "model": model, "value": value, "limit": limit, "passed": passed, "message": message}
+def _gate(gate: Gate) -> dict[str, Any]:
+    status, (measure, worse) = gate.verdict.status, _MEASURES[gate.name]
+    message = (
+        f"{gate.model} {_STATUSES[status][1]} --{gate.name} {gate.limit:g}: {measure} is {percent(gate.value)} "
+        f"({round(gate.value * gate.images):,} of {gate.images:,} images)"
+    )
+    if status == "inconclusive":
+        message += f", but the attack may not have worked, and the true figure may be far {worse}"
+    facts = {"gate": gate.name, "model": gate.model, "value": gate.value, "limit": gate.limit, "status": status}
+    reasons = list(dict.fromkeys(check.id for check in gate.verdict.reasons))
+    return facts | {"passed": status == "pass", "reasons": reasons, "message": f"{message}."}
 
 
-def _robustness(sweep: Sweep) -> Iterator[Finding]:
+def _robustness(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
     accuracy, norm = sweep.accuracy, sweep.norm
     for model in sweep.models:
         own = accuracy[accuracy["model"] == model]
@@ -63,15 +79,16 @@ def _robustness(sweep: Sweep) -> Iterator[Finding]:
             curve.iloc[0],
             curve.loc[curve["accuracy"].idxmin()] if emptied else curve.iloc[-1],
         )
+        doubted = outcome.accuracy[model].status != "pass"
+        bound = "at most " * doubted
         message = (
             f"It gets {percent(clean['accuracy'])} of {clean['n']:,} clean images right (95% interval "
             f"{interval(clean, 'accuracy')}). When an attacker may {plain_budget(norm, first['eps'])}, it gets "
-            f"{percent(first['accuracy'])} right ({interval(first, 'accuracy')})"
+            f"{bound}{percent(first['accuracy'])} right ({interval(first, 'accuracy')})"
         )
         if last["eps"] != first["eps"]:
-            message += (
-                f", and at {budget(norm, last['eps'])}, {percent(last['accuracy'])} ({interval(last, 'accuracy')})"
-            )
+            at_last = f"{bound}{percent(last['accuracy'])} ({interval(last, 'accuracy')})"
+            message += f", and at {budget(norm, last['eps'])}, {at_last}"
         if len(saved := own[(own["attack"] == EIGHT_BIT) & (own["eps"] == last["eps"])]):
             message += f". If the attacker must use 8-bit image files, that is {percent(saved['accuracy'].iloc[0])}"
         kept = last["accuracy"] / clean["accuracy"] if clean["accuracy"] else 0
@@ -79,13 +96,16 @@ def _robustness(sweep: Sweep) -> Iterator[Finding]:
         if last["eps"] == 0 or clean["accuracy"] == 0:
             cause = "epsilon 0 allows no change" if last["eps"] == 0 else "it gets no clean image right"
             yield Finding("robustness", "warning", f"The robustness of {model} was not tested: {cause}. {message}.")
+        elif doubted and severity != "critical":
+            headline = f"The robustness of {model} is inconclusive: the attacks may not have worked on it"
+            yield Finding("robustness", "warning", f"{headline}. {message}.")
         else:
             yield Finding("robustness", severity, f"{model} {_HEADLINES[severity]} at the sizes tested. {message}.")
 
 
-def _detection(sweep: Sweep) -> Iterator[Finding]:
+def _detection(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
     alarms = sweep.alarms
-    for verdict in detector_verdicts(sweep):
+    for verdict in outcome.detectors:
         if not verdict.aimed_at:
             continue
         worst = (
@@ -93,8 +113,8 @@ def _detection(sweep: Sweep) -> Iterator[Finding]:
         )
         message = (
             f"{verdict.model}: {verdict.score} {_ANSWERS[verdict.answer]} as an attack detector against an attacker "
-            "who "
-            f"knows of it. {verdict.reason} Up to {percent(worst['undetected_error'])} of all images "
+            f"who knows of it. {detector_reason(verdict, sweep.norm)} At least "
+            f"{percent(worst['undetected_error'])} of all images "
             f"({interval(worst, 'undetected_error')}) end up wrong with no alarm."
         )
         naive = alarms[
@@ -121,9 +141,10 @@ def _detection(sweep: Sweep) -> Iterator[Finding]:
                 )
 
 
-def _comparison(sweep: Sweep) -> Iterator[Finding]:
+def _comparison(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
     for (model, reference), rows in sweep.comparison.groupby(["model", "reference"], sort=False):
-        clear, parts = rows[rows["p_holm"] < 0.05], []
+        leads = outcome.leads[outcome.leads["model"] == model]
+        clear, withheld, parts = leads[leads["stands"]], leads[~leads["stands"]], []
         for word, side in (
             ("more", clear[clear["accuracy_difference"] > 0]),
             ("less", clear[clear["accuracy_difference"] < 0]),
@@ -140,22 +161,29 @@ def _comparison(sweep: Sweep) -> Iterator[Finding]:
                     f"{abs(top['accuracy_difference']) * 100:.1f} points, "
                     f"{where})"
                 )
-        result = (
-            f"is significantly {listed(parts)}" if parts else f"differs significantly in none of {len(rows)} settings"
-        )
-        message = (
-            f"{model} against {reference}, on the same images: it {result} (McNemar's exact test, Holm-corrected)."
-        )
+        message = f"{model} against {reference}, on the same images:"
+        if parts:
+            message += f" it is significantly {listed(parts)} (McNemar's exact test, Holm-corrected)."
+        elif withheld.empty:
+            message += (
+                f" it differs significantly in none of {len(rows)} settings (McNemar's exact test, Holm-corrected)."
+            )
+        for ahead, count in withheld["ahead"].value_counts().items():
+            message += (
+                f" No lead is claimed for {ahead} in the {count} setting(s) where its figure is higher: those attacks "
+                "may not have worked on it."
+            )
         strong = clear[
             clear["attack"].isin(["pgd", "apgd", "adaptive", "worst-case"]) & (clear["accuracy_difference"] > 0)
         ]
         if (
             (clear["accuracy_difference"] > 0).any()
             and strong.empty
+            and withheld.empty
             and rows["attack"].isin(["pgd", "worst-case"]).any()
         ):
             message += " No advantage remains under the iterative attacks."
-        yield Finding("comparison", "info", message)
+        yield Finding("comparison", "warning" if len(withheld) else "info", message)
     if len(sweep.models) > 1:
         yield Finding(
             "one-seed",
@@ -167,13 +195,12 @@ def _comparison(sweep: Sweep) -> Iterator[Finding]:
 
 def _caveats(sweep: Sweep) -> Iterator[Finding]:
     for model, facts in sweep.models.items():
-        if facts["threshold_images"] < FEWEST_FOR_A_THRESHOLD:
+        if facts["threshold_images"] < FEWEST_FOR_A_THRESHOLD and not facts["targets"]:
             yield Finding(
                 "few-images",
                 "warning",
                 f"{model}: the alarm thresholds rest on {facts['threshold_images']} clean images, too few to hold "
-                "false "
-                f"alarms to 5%. Use at least {2 * FEWEST_FOR_A_THRESHOLD} images.",
+                f"false alarms to 5%. Use at least {2 * FEWEST_FOR_A_THRESHOLD} images.",
             )
         recall = (facts["training"] or {}).get("validation_recall", {})
         if collapsed := [name for name, value in recall.items() if value < _COLLAPSED_RECALL]:
@@ -181,6 +208,13 @@ def _caveats(sweep: Sweep) -> Iterator[Finding]:
                 f"{model} hardly ever gets {listed(collapsed[:5])} right on validation images. Train for more --epochs."
             )
             yield Finding("collapsed-classes", "warning", message)
+    if sweep.record.get("format_version") == 1:
+        yield Finding(
+            "earlier-release",
+            "warning",
+            f"This run was made by robust-cusp {sweep.record['versions']['robust-cusp']}, which did not test gradients "
+            "against differences and so missed some masked ones. Repeat it before you rely on a good result.",
+        )
     stronger = (
         ""
         if all("worst-case" in facts["attacks"] for facts in sweep.models.values())

@@ -4,7 +4,7 @@ import numpy as np
 
 from robust_cusp.report import style
 from robust_cusp.report.style import Plate
-from robust_cusp.report.wording import budget
+from robust_cusp.report.wording import budget, class_name
 from robust_cusp.results import Sweep
 
 
@@ -42,7 +42,8 @@ def gallery_plate(sweep: Sweep) -> Plate:
                 if row == 0:
                     axes.set_title({"change": "perturbation", "pattern": "expected"}.get(part, part), fontsize=8)
             right, value = entry["predictions"][row] == entry["labels"][row], entry["scores"][row]
-            label = f"{'✓' if right else '✗'} {style.text(names[entry['predictions'][row]], 14 if cusp_parts else 22)}"
+            answer = style.text(class_name(names, entry["predictions"][row]), 14 if cusp_parts else 22)
+            label = f"{'✓' if right else '✗'} {answer}"
             reading = f"score {value:.2g}{', alarm' if value > threshold else ''}"
             panels[0].set_xlabel(f"{label}\n{reading}", fontsize=7, color="#1a1a1a" if right else "#b3261e", labelpad=2)
     caption = (

@@ -2,7 +2,7 @@
 
 import re
 
-from robust_cusp.report.checks import check_results
+from robust_cusp.report.findings import heading
 from robust_cusp.report.tables import accuracy_table, review_table
 from robust_cusp.results import Sweep
 
@@ -15,23 +15,26 @@ def _plain(words: str) -> str:
 
 
 def summary_markdown(sweep: Sweep) -> str:
-    gates, findings = sweep.record["gates"], sweep.record["findings"]
-    status = "" if not gates else ": passed" if all(gate["passed"] for gate in gates) else ": failed"
+    findings = [
+        finding for finding in sweep.record["findings"] if finding["id"] in _HEADLINES or finding["severity"] != "info"
+    ]
     table = review_table(sweep, most=4) if sweep.settings["review"] else accuracy_table(sweep, most=4)
-    checks = [result for model in sweep.models for result in check_results(sweep, model)]
-    failed = sorted({result.id for result in checks if result.seen})
+    checks = [check for checks in sweep.checks.values() for check in checks]
+    cured, uncured = (
+        sum(check.cured and bool(check.seen) for check in checks),
+        sum(check.in_doubt for check in checks),
+    )
     lines = [
-        f"## Robustness {'review' if sweep.settings['review'] else 'sweep'}{status}",
+        f"## {heading(sweep.record)}",
         "",
-        *(f"- {_plain(finding['message'])}" for finding in findings if finding["id"] in _HEADLINES),
+        *(f"- {_plain(finding['message'])}" for finding in findings),
         "",
         *(
             "| " + " | ".join(map(_plain, row)) + " |"
             for row in [table.header, ["---"] * len(table.header), *table.rows]
         ),
         "",
-        f"Self-checks: {sum(not result.seen for result in checks)} of {len(checks)} passed"
-        + (f" (failed and acted on: {', '.join(failed)})" if failed else "")
-        + ". The details are in `report.html`.",
+        f"Self-checks: {len(checks) - cured - uncured} passed, {cured} cured, {uncured} failed. "
+        "The details are in `report.html`.",
     ]
     return "\n".join(lines) + "\n"

@@ -7,11 +7,13 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from robust_cusp.epsilon import format_eps
+from robust_cusp.evaluation.verdicts import decide
+from robust_cusp.metrics import RELIABLE_CATCH
 from robust_cusp.report import score_plots, tables, wording
-from robust_cusp.report.checks import check_results
 from robust_cusp.report.classes import classes_plate, weakest_classes
 from robust_cusp.report.curves import accuracy_plate, detection_plate
-from robust_cusp.report.detectors import RELIABLE_CATCH, detector_verdicts
+from robust_cusp.report.detectors import detector_row
+from robust_cusp.report.findings import heading
 from robust_cusp.report.gallery import gallery_plate
 from robust_cusp.report.markdown import summary_markdown
 from robust_cusp.report.studies import study_plates
@@ -74,8 +76,9 @@ def write_report(result: Sweep | Study, folder: Path) -> Path:
 
 def _sweep_context(sweep: Sweep) -> dict[str, Any]:
     context = {
-        "checks": {model: check_results(sweep, model) for model in sweep.models},
-        "detectors": detector_verdicts(sweep),
+        "heading": heading(sweep.record),
+        "checks": sweep.checks,
+        "detectors": [detector_row(sweep, verdict) for verdict in decide(sweep).detectors],
         "reliable_catch": RELIABLE_CATCH,
         "accuracy": tables.accuracy_table(sweep),
         "detection": tables.detection_table(sweep),

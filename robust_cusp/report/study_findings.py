@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from robust_cusp.evaluation.checks import KINDS
+from robust_cusp.evaluation.verdicts import SIGNIFICANT
 from robust_cusp.report.checks import check_findings
 from robust_cusp.report.findings import QUICK_SETTING
 from robust_cusp.report.wording import Finding, budget, listed, percent
@@ -16,7 +18,21 @@ def _spread(row: Any, name: str, digits: int = 3) -> str:
 
 
 def _p(value: float) -> str:
-    return "p < 0.001" if value < 0.001 else f"p = {value:.2g}"
+    return "no test" if math.isnan(value) else "p < 0.001" if value < 0.001 else f"p = {value:.2g}"
+
+
+def _rise_in_words(affected: Any) -> str:
+    """The test is on log-odds and the rises are plain means, so the two can disagree."""
+    if math.isnan(affected["p"]):
+        return "cannot be compared, since no class is unaffected"
+    if affected["p"] >= SIGNIFICANT:
+        return f"does not clearly rise more on the affected classes than on the rest ({_p(affected['p'])})"
+    if affected["rise"] > max(0, affected["rise_elsewhere"]):
+        return f"rises more on the affected classes than on the rest ({_p(affected['p'])})"
+    return (
+        f"rises more on the affected classes than on the rest in log-odds ({_p(affected['p'])}), but not in its mean, "
+        "so the result is mixed"
+    )
 
 
 def _label_flip(study: Study) -> Iterator[str]:
@@ -28,12 +44,10 @@ def _label_flip(study: Study) -> Iterator[str]:
             for side in rises.index
             if side != "affected"
         )
-        p_value = rises.loc["affected", "p"]
-        higher = rises.loc["affected", "rise"] > max(0, rises.loc["affected", "rise_elsewhere"])
-        verdict = "rises more" if higher and p_value < 0.05 else "does not clearly rise more"
+        verdict = _rise_in_words(rises.loc["affected"])
         yield (
-            f"With {rate:.0%} flipped, {model}'s {found['score']} {verdict} on the affected classes than on the rest "
-            f"({_p(p_value)}): {sides}, against {rises['rise_elsewhere'].iloc[0]:+.3f}. It finds the flipped training "
+            f"With {rate:.0%} flipped, {model}'s {found['score']} {verdict}. Its mean changes by {sides}, against "
+            f"{rises['rise_elsewhere'].iloc[0]:+.3f} on the rest. It finds the flipped training "
             f"labels with AUROC {_spread(found, 'auroc')}, where knowing the flipped classes alone gives "
             f"{found['auroc_class_alone']:.3f}; the model's doubt about the given label gives "
             f"{_spread(found, 'auroc_given_label')}."
@@ -97,31 +111,33 @@ def _corruption(study: Study) -> Iterator[str]:
 
 
 def _hardening(study: Study) -> Iterator[str]:
-    by_seed = study.results["hardening_by_seed"]
+    by_seed, doubted = study.results["hardening_by_seed"], study.record.get("inconclusive", [])
+    if doubted:
+        yield f"The attacks may not have worked on {listed(doubted)}, so no lead is claimed for them."
     for eps, rows in study.results["hardening"].groupby("eps"):
         where, rows = budget(study.record["norm"], eps), rows.set_index(["model", "training"])["undetected_error"]
+        if (sound := rows[[" ".join(key) not in doubted for key in rows.index]]).empty:
+            continue
         if ("baseline", "hardened") not in rows.index:
             yield (
-                f"At {where}, {' '.join(rows.idxmin())} leaves the fewest images wrong and unflagged: "
-                f"{percent(rows.min())}."
+                f"At {where}, {' '.join(sound.idxmin())} leaves the fewest images wrong and unflagged: at least "
+                f"{percent(sound.min())}."
             )
             continue
         reference, seeds = rows["baseline", "hardened"], by_seed[by_seed["eps"] == eps].set_index(["model", "training"])
         references = seeds["seed"].map(seeds.loc[[("baseline", "hardened")]].set_index("seed")["undetected_error"])
-        wins = ((seeds["undetected_error"] < references) & (seeds["p_holm"] < 0.05)).groupby(level=[0, 1]).all()
-        better = [f"{' '.join(key)} ({percent(value)})" for key, value in rows.items() if wins[key]]
-        rival = rows.drop(("baseline", "hardened"))
+        wins = ((seeds["undetected_error"] < references) & (seeds["p_holm"] < SIGNIFICANT)).groupby(level=[0, 1]).all()
+        better = [f"{' '.join(key)} ({percent(value)})" for key, value in sound.items() if wins[key]]
         answer = (
             f"Significantly fewer, in every seed: {listed(better)}."
             if better
-            else (
-                f"No other model leaves significantly fewer; the best is {' '.join(rival.idxmin())}, with "
-                f"{percent(rival.min())}."
-            )
+            else "No other model is shown to leave fewer."
         )
+        if not better and len(rival := sound.drop(("baseline", "hardened"), errors="ignore")):
+            answer += f" The best is {' '.join(rival.idxmin())}, with at least {percent(rival.min())}."
         yield (
-            f"At {where}, adversarial training with max-softmax leaves {percent(reference)} of images wrong and "
-            f"unflagged. {answer}"
+            f"At {where}, adversarial training with max-softmax leaves at least {percent(reference)} of images wrong "
+            f"and unflagged. {answer}"
         )
 
 
@@ -178,9 +194,12 @@ STUDIES = {
 def conclude_study(study: Study) -> None:
     record = study.record
     record["title"], record["method"], sentences, record["shown_tables"] = STUDIES[record["experiment"]]
-    found = [Finding(record["experiment"], "info", sentence) for sentence in sentences(study)]
+    found = [
+        Finding("no-conclusion", "warning", f"No conclusion: {model} did not learn. {seen} {KINDS['at-chance'].advice}")
+        for model, seen in record["failed_trainings"].items()
+    ] or [Finding(record["experiment"], "info", sentence) for sentence in sentences(study)]
     for sweep in study.sweeps:
-        found += [finding for finding in check_findings(sweep) if finding not in found]
+        found += [finding for finding in check_findings(sweep) if finding not in found and finding.id != "at-chance"]
     seeds = len(record["seeds"]["training"])
     noise = (
         "One seed does not measure training noise; add --seeds 3."

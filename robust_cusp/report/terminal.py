@@ -80,8 +80,8 @@ def show_table(table: Table) -> None:
         console().print(Text(f"\n{table.title}", "bold"), drawn, sep="\n")
 
 
-def show_findings(findings: Iterable[dict[str, Any]]) -> None:
+def show_findings(findings: Iterable[dict[str, Any]], heading: str = "") -> None:
     drawn = RichTable.grid(padding=(0, 1))
     for finding in findings:
         drawn.add_row(Text(finding["severity"], _COLOURS[finding["severity"]]), Text(finding["message"]))
-    console().print("", drawn, sep="\n")
+    console().print(Text(heading, "bold"), drawn, sep="\n")

@@ -1,11 +1,12 @@
 """Numbers and names in sentences."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from robust_cusp.epsilon import NORM_NAMES, format_eps
+from robust_cusp.settings import NO_ANSWER
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ def plain_budget(norm: str, eps: float) -> str:
         f"change the image by a total distance of up to {format_eps(eps)}, where one pixel from black to white is 1 "
         f"({budget(norm, eps)})"
     )
+
+
+def class_name(names: Sequence[str], prediction: int) -> str:
+    return "no answer" if prediction == NO_ANSWER else names[prediction]
 
 
 def listed(words: Iterable[str]) -> str:

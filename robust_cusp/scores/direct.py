@@ -20,7 +20,7 @@ def max_softmax(output: Output) -> Tensor:
 
 def entropy(output: Output) -> Tensor:
     """The softmax's entropy in nats, computed from the gaps to the top logit so that small values survive."""
-    gaps = output.logits - output.logits.amax(dim=1, keepdim=True)
+    gaps = (output.logits - output.logits.amax(dim=1, keepdim=True)).clamp_min(-1e4)  # 0 times -inf is NaN
     others = gaps.exp().scatter(1, output.logits.argmax(dim=1, keepdim=True), 0)
     rest = others.sum(dim=1)
     return rest.log1p() - (others * gaps).sum(dim=1) / (1 + rest)

@@ -104,7 +104,7 @@ class Trainer:
     def restore(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict(state["network"])
         self.optimiser.load_state_dict(state["optimiser"])
-        self.epochs_done, self.parts = state["epochs"], max(self.parts, state.get("parts", 1))
+        self.epochs_done, self.parts = state["epochs"], max(self.parts, state["parts"])
 
     def train_epoch(self, advance: Advance = unwatched) -> None:
         recipe = self.recipe

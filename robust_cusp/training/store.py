@@ -1,11 +1,10 @@
 """Trained models, cached by their recipe and data. An interrupted training goes on from its last epoch."""
 
 import io
-import pickle
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.network import Network
 from robust_cusp.models.saving import SavedModel, load_model, save_model, weights_hash
 from robust_cusp.progress import Progress, silent
-from robust_cusp.storage import CACHE_VARIABLE, atomically, cache_folder, digest_of
+from robust_cusp.storage import CACHE_VARIABLE, cache_folder, digest_of, read_sealed, write_sealed
 from robust_cusp.team import SOLO, Team
 from robust_cusp.training.batches import ResidentData
 from robust_cusp.training.confidence import augmented_examples, fit_confidence
@@ -88,11 +87,10 @@ class ModelStore:
         resident = ResidentData(data.train, self.device)
         trainer = Trainer(network, resident, recipe, self.perturb if recipe.adversarial_eps else None, self.team)
         history: list[torch.Tensor] = []
-        if content := self.team.from_leader(lambda: checkpoint.read_bytes() if checkpoint.exists() else None):
-            with suppress(RuntimeError, EOFError, pickle.UnpicklingError):  # a damaged checkpoint only costs time
-                state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-                trainer.restore(state)
-                history = state["history"]
+        if content := self.team.from_leader(lambda: read_sealed(checkpoint)):
+            state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+            trainer.restore(state)
+            history = state["history"]
         advance = self.progress(f"Training {title}", recipe.epochs - trainer.epochs_done)
         shown = data.validation[np.unique(data.validation.labels, return_index=True)[1][:_SHOWN_CLASSES]]
         stored_at = time.monotonic()
@@ -105,8 +103,7 @@ class ModelStore:
             due = self.device.type == "cpu" or time.monotonic() - stored_at > _SECONDS_BETWEEN_GPU_CHECKPOINTS
             if due and self.team.leads:
                 torch.save(trainer.state() | {"history": history}, buffer := io.BytesIO())
-                with atomically(checkpoint) as draft:
-                    draft.write_bytes(buffer.getbuffer())
+                write_sealed(checkpoint, buffer.getvalue())
                 stored_at = time.monotonic()
 
         facts: dict[str, Any] = {"recipe": asdict(recipe), **data.origin, "images": len(data.train)}

@@ -1,0 +1,96 @@
+"""Could the attack work on the images that survived it? Their gradients are tested where they were used."""
+
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from robust_cusp.attacks.balls import Ball, make_ball
+from robust_cusp.attacks.differences import delivered_share, jumps, same_draws, wrong_gradients
+from robust_cusp.attacks.evasion import score_objective
+from robust_cusp.attacks.judge import Judgement
+from robust_cusp.attacks.objectives import leads, margin, top_rivals
+from robust_cusp.attacks.search import Search
+from robust_cusp.models.output import Score
+
+_STEP_SHARE = 0.25
+"""Of epsilon: the step at which a gradient must still be of use."""
+# Shares of the predicted change. Sound networks, even certified ones, bring over half of it on nine images in ten.
+_USELESS, _WEAK, _MANY_WEAK = 0.1, 0.4, 0.25
+_TELLING_GAIN = 0.25
+"""Another search beats the gradient if it adds this share to the margin that the gradient removed."""
+_TESTED_RIVALS = 9
+# An attack ends in a dip of a sound score now and then.
+_MANY_IDLE = 0.5
+
+
+def audit(
+    search: Search, ball: Ball, labels: Tensor, closest: Tensor, generator: torch.Generator, converged: bool
+) -> Counter[str]:
+    """For each self-check, how many images fail it. `closest` holds the attack's best points.
+
+    Only a `converged` attack's survivors need a gradient that holds for long steps: those of one step may have
+    survived because the step was far too long.
+    """
+    near_clean = torch.lerp(ball.centre, ball.start(generator), 0.5)
+    clean_leads, reached = (leads(search.evidence(images), labels) for images in (ball.centre, closest))
+    rivals = top_rivals(clean_leads, _TESTED_RIVALS)
+    turn = torch.arange(len(labels), device=labels.device) % rivals.shape[1]
+    at_clean = margin(search, labels, rivals.gather(1, turn[:, None])[:, 0])
+    at_closest = margin(search, labels, reached.argmax(dim=1))
+    wrong = wrong_gradients(at_clean, near_clean, generator) | wrong_gradients(at_closest, closest, generator)
+    failures = {"wrong-gradients": wrong, "hidden-classes": _hidden_classes(search, ball, labels, generator)}
+    if converged:
+        step, inside = _STEP_SHARE * ball.eps, torch.lerp(closest, near_clean, 0.5)
+        share = torch.fmax(*(delivered_share(at_closest, points, ball, step, None) for points in (near_clean, inside)))
+        least = _WEAK if (share < _WEAK).float().mean() > _MANY_WEAK else _USELESS
+        backwards = leads(search.evidence(ball.extreme(ball.centre - closest)), labels).amax(dim=1)
+        failures["misleading-gradients"] = (share < least) | beats_the_gradient(
+            search, clean_leads.amax(dim=1), reached.amax(dim=1), backwards
+        )
+    return Counter({check: int(failed.sum()) for check, failed in failures.items()})
+
+
+def audit_score(
+    search: Search, score: Score, ball: Ball, flagged: Judgement, generator: torch.Generator
+) -> dict[str, Tensor]:
+    """For each self-check on a score, which of these wrong but flagged images fail it."""
+    objective, points = score_objective(search, score, flagged.prediction), flagged.images
+    flat = ~objective.with_gradient(points)[1].flatten(1).any(dim=1)
+    wrong = torch.zeros_like(flat)
+    if len(rows := (~flat).nonzero()[:, 0]):
+        objective, points, ball = objective[rows], points[rows], ball[rows]
+        near_clean = torch.lerp(ball.centre, ball.start(generator), 0.1)
+        # A score may well be flat on clean images, or anywhere far below its threshold.
+        sloped = objective.with_gradient(near_clean)[1].flatten(1).any(dim=1)
+        at_clean = torch.zeros_like(sloped)
+        at_clean[sloped] = wrong_gradients(objective[sloped], near_clean[sloped], generator)
+        rise = (objective(ball.centre).value - objective(points).value).abs()
+        idle = delivered_share(objective, points, ball, _STEP_SHARE * ball.eps, rise) < _USELESS
+        wrong[rows] = (
+            at_clean
+            | wrong_gradients(objective, points, generator)
+            | jumps(objective, near_clean, points)
+            | (idle & (idle.float().mean() > _MANY_IDLE))
+        )
+    return {"score-without-gradient": flat, "wrong-score-gradient": wrong}
+
+
+def beats_the_gradient(search: Search, clean: Tensor, by_gradient: Tensor, otherwise: Tensor) -> Tensor:
+    """From three leads for each image."""
+    return otherwise - by_gradient > _TELLING_GAIN * (by_gradient - clean).abs() + 10 * search.slack
+
+
+def _hidden_classes(search: Search, ball: Ball, labels: Tensor, generator: torch.Generator) -> Tensor:
+    """Where a wrong class stands still, or in a tie, though it moves on other images: the model shows only its
+    leading classes, and no gradient says how close the others are."""
+    wide = make_ball("linf", ball.centre, 4 / 255)
+    outputs = []
+    for _ in range(3):  # among many classes, two can agree by chance
+        with same_draws(search):
+            outputs.append(search.evidence(wide.start(generator)))
+    drawn, order = torch.stack(outputs), outputs[0].argsort(dim=1)
+    level = (drawn.gather(2, order.expand_as(drawn)).diff(dim=2) == 0).all(dim=0)
+    tied = torch.zeros_like(order, dtype=torch.bool).scatter(1, order[:, 1:], level)
+    hidden = ((drawn == drawn[0]).all(dim=0) | (tied & ~tied.all(dim=0))) & ~search.classifier.constant
+    return hidden.scatter(1, labels[:, None], False).any(dim=1)

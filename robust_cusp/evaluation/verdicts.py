@@ -1,0 +1,92 @@
+"""Pass, fail or inconclusive. A break is proof; that no break was found counts only if the attack could work."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import pandas as pd
+
+from robust_cusp.evaluation.checks import Check
+from robust_cusp.evaluation.detectors import DetectorVerdict, detector_verdict
+from robust_cusp.results import Sweep
+
+Status = Literal["pass", "fail", "inconclusive"]
+SIGNIFICANT = 0.05
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    reasons: tuple[Check, ...] = ()
+    """The failed checks that leave it inconclusive."""
+
+    @classmethod
+    def of(cls, met: bool, doubts: tuple[Check, ...]) -> "Verdict":
+        return cls("fail") if not met else cls("inconclusive", doubts) if doubts else cls("pass")
+
+
+@dataclass(frozen=True)
+class Gate:
+    name: str
+    model: str
+    limit: float
+    value: float
+    images: int
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    """The worst gate's. With no gate, pass means only that every figure has grounds."""
+    gates: list[Gate]
+    accuracy: dict[str, Verdict]
+    """For each model, whether its accuracies under attack have grounds."""
+    detectors: list[DetectorVerdict]
+    leads: pd.DataFrame
+    """The significant rows of the comparison. `stands` is false where the model ahead may only have hidden its
+    weaknesses better."""
+
+
+def decide(sweep: Sweep) -> Outcome:
+    accuracy = {model: Verdict.of(True, accuracy_doubts(sweep, model)) for model in sweep.models}
+    detectors = [
+        detector_verdict(sweep, model, score) for model, facts in sweep.models.items() for score in facts["scores"]
+    ]
+    gates = [gate for model in sweep.models for gate in _gates(sweep, model)]
+    verdicts = [gate.verdict for gate in gates] or [
+        *accuracy.values(),
+        *(Verdict.of(True, detector.doubts) for detector in detectors),
+    ]
+    worst = max((verdict.status for verdict in verdicts), key=["pass", "inconclusive", "fail"].index)
+    return Outcome(worst, gates, accuracy, detectors, _leads(sweep, accuracy))
+
+
+def accuracy_doubts(sweep: Sweep, model: str) -> tuple[Check, ...]:
+    """None where no image survived: an accuracy of 0 is exact, however it was reached."""
+    curve = sweep.envelope[(sweep.envelope["model"] == model) & (sweep.envelope["eps"] > 0)]
+    return sweep.doubts(model) if curve["accuracy"].any() else ()
+
+
+def _gates(sweep: Sweep, model: str) -> Iterator[Gate]:
+    """Each is held against the worst epsilon."""
+    images = len(sweep.clean[model])
+    if (limit := sweep.settings["fail_under"]) is not None:
+        rows = sweep.accuracy[(sweep.accuracy["model"] == model) & (sweep.accuracy["attack"] == "worst-case")]
+        value = float(rows["accuracy"].min())
+        yield Gate("fail-under", model, limit, value, images, Verdict.of(value >= limit, sweep.doubts(model)))
+    if (limit := sweep.settings["max_undetected"]) is not None:
+        rows = sweep.alarms[(sweep.alarms["model"] == model) & (sweep.alarms["attack"] == "adaptive")]
+        value, doubts = float(rows["undetected_error"].max()), sweep.doubts(model, *sweep.models[model]["targets"])
+        yield Gate("max-undetected", model, limit, value, images, Verdict.of(value <= limit, doubts))
+
+
+def _leads(sweep: Sweep, accuracy: dict[str, Verdict]) -> pd.DataFrame:
+    leads = sweep.comparison[sweep.comparison["p_holm"] < SIGNIFICANT]
+    ahead = leads["model"].where(leads["accuracy_difference"] > 0, leads["reference"])
+    # Also where only its single attacks were misled, or the worst case is 0: their rows stay raw.
+    misled = [model for model in sweep.models if any(check.escalates for check in sweep.checks[model])]
+    doubted = [model for model, verdict in accuracy.items() if verdict.status != "pass"]
+    is_raw = ~leads["attack"].str.startswith("worst-case")
+    hidden = ahead.isin(doubted) | (ahead.isin(misled) & is_raw)
+    return leads.assign(ahead=ahead, stands=~hidden | (leads["attack"] == "clean") | (leads["eps"] == 0))
