@@ -22,7 +22,7 @@ from robust_cusp.data.sources import load_dataset
 from robust_cusp.experiments.label_flip import rises_by_group
 from robust_cusp.experiments.study import over_seeds
 from robust_cusp.models.output import Output
-from robust_cusp.report.study_findings import STUDIES
+from robust_cusp.report.study_findings import STUDIES, _rise_in_words
 from robust_cusp.results import Study
 from robust_cusp.scores import features
 
@@ -189,14 +189,16 @@ def test_hardening_teaches_a_model_to_ignore_a_fragile_feature(experiment):
     assert table.loc["hardened", "worst_case_accuracy"] == pytest.approx(0.9, abs=0.02)
 
 
-@pytest.mark.parametrize(("last_seed", "wins"), [(0.05, True), (0.5, False)])
-def test_a_model_beats_adversarial_training_only_if_it_does_in_every_seed(last_seed, wins):
+@pytest.mark.parametrize(
+    ("last_seed", "doubted", "wins"), [(0.05, [], True), (0.5, [], False), (0.05, ["cusp dissolving"], False)]
+)
+def test_a_model_beats_adversarial_training_only_in_every_seed_and_beyond_doubt(last_seed, doubted, wins):
     columns = ["seed", "model", "training", "undetected_error", "p_holm"]
     rows = [(seed, "baseline", "hardened", 0.25, np.nan) for seed in range(3)]
     rows += [(seed, "cusp", "dissolving", share, 1e-5) for seed, share in enumerate((0.05, 0.05, last_seed))]
     table = pd.DataFrame(rows, columns=columns).assign(eps=0.05)
     tables = {"hardening": over_seeds(table, ["model", "training", "eps"]), "hardening_by_seed": table}
-    (sentence,) = STUDIES["hardening"][2](Study({"norm": "linf"}, tables))
+    *_, sentence = STUDIES["hardening"][2](Study({"norm": "linf", "inconclusive": doubted}, tables))
     assert ("Significantly fewer" in sentence) == wins
 
 
@@ -211,3 +213,24 @@ def test_the_shipped_recipes_are_valid(recipe):
         assert experiment_request(str(recipe), {})[0] in recipe.stem
     else:
         assert requests.sweep_settings(options.resolve("attack", {"config": str(recipe)}), review=False).eps
+
+
+@pytest.mark.usefixtures("no_figures")
+@pytest.mark.parametrize("name", STUDIES)
+def test_models_at_chance_give_no_conclusion(name, cli):
+    images, labels = shapes_data(400)
+    np.savez("noise.npz", x=images, y=np.random.default_rng(0).permutation(labels))
+    own = {"label-flip": ["--pairs", "0:1"], "hardening": ["--effort", "quick", "--samples", 4, "--eps", 0.5]}
+    options = ["--data", "noise.npz", "--methods", "baseline", "--width", 2, "--epochs", 1, *own.get(name, [])]
+    status, printed = cli("experiment", name, *options, "--out", "run")
+    findings = {finding["id"] for finding in json.loads(Path("run/run.json").read_text())["findings"]}
+    assert status == 0 and "No conclusion" in printed and name not in findings
+
+
+@pytest.mark.parametrize(
+    ("rise", "p", "words"),
+    [(0.2, 1e-5, "rest (p < 0.001)"), (0.01, 1e-5, "mixed"), (0.2, 0.3, "not clearly"), (0.2, np.nan, "cannot")],
+)
+def test_the_sentence_on_a_rise_agrees_with_its_figures(rise, p, words):
+    sentence = _rise_in_words({"rise": rise, "rise_elsewhere": 0.05, "p": p})
+    assert words in sentence and ("not clearly" in sentence) == (p > 0.05)

@@ -20,8 +20,6 @@ _USELESS, _WEAK, _MANY_WEAK = 0.1, 0.4, 0.25
 _TELLING_GAIN = 0.25
 """Another search beats the gradient if it adds this share to the margin that the gradient removed."""
 _TESTED_RIVALS = 9
-# An attack ends in a dip of a sound score now and then.
-_MANY_IDLE = 0.5
 
 
 def audit(
@@ -66,12 +64,14 @@ def audit_score(
         at_clean = torch.zeros_like(sloped)
         at_clean[sloped] = wrong_gradients(objective[sloped], near_clean[sloped], generator)
         rise = (objective(ball.centre).value - objective(points).value).abs()
-        idle = delivered_share(objective, points, ball, _STEP_SHARE * ball.eps, rise) < _USELESS
+        aside = torch.lerp(points, ball.start(generator), 0.05)
+        idle = delivered_share(objective, aside, ball, _STEP_SHARE * ball.eps, rise / 2) < _WEAK
+        # An attack ends in a dip of a sound score now and then, so only many idle steps count.
         wrong[rows] = (
             at_clean
             | wrong_gradients(objective, points, generator)
             | jumps(objective, near_clean, points)
-            | (idle & (idle.float().mean() > _MANY_IDLE))
+            | (idle & (idle.sum() > max(2, len(idle) / 2)))
         )
     return {"score-without-gradient": flat, "wrong-score-gradient": wrong}
 

@@ -81,7 +81,8 @@ def stages(effort: str, diagnosis: Diagnosis, images: int) -> list[Stage]:
     fresh = partial(_fresh_square, queries=1000 if quick else 10_000 if thorough else 5000)
     return [
         *plan,
-        Stage("boundary", _boundary, rationed(0.2)),
+        Stage("boundary", partial(_boundary, rivals=1, rounds=1)),
+        Stage("boundary", partial(_boundary, rivals=3, rounds=3), rationed(0.2)),
         without_gradients("square", refine, 0.1, 0.3, safety=2.0),
         without_gradients("square", fresh, 0 if quick else 0.015, 0 if quick else 0.045, safety=1.5),
     ]
@@ -126,11 +127,11 @@ def _targeted(frontier: Frontier, rows: Tensor, rivals: int, steps: int, softnes
         yield group, annealed(objective, ball.start(frontier.generator), ball, steps, softness=softness).images
 
 
-def _boundary(frontier: Frontier, rows: Tensor) -> Attempts:
-    for group, targets in _for_each_rival(frontier, rows, rivals=2):
+def _boundary(frontier: Frontier, rows: Tensor, rivals: int, rounds: int) -> Attempts:
+    for group, targets in _for_each_rival(frontier, rows, rivals):
         objective, ball = margin(frontier.search, frontier.labels[group], targets), frontier.ball(group)
         point = frontier.point[group]
-        for _ in range(3):
+        for _ in range(rounds):
             yield group, (point := across_the_boundary(objective, ball, point))
 
 

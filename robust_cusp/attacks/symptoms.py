@@ -17,6 +17,7 @@ from robust_cusp.models.classifier import Classifier
 _CROSSINGS, _HALVINGS = 12, 18
 # As a share of the typical margin.
 _LARGEST_JUMP = 0.03
+_HALF_LEVEL = 0.5 / 255
 
 
 def race(
@@ -50,7 +51,7 @@ def unlimited_attack(search: Search, images: Tensor, labels: Tensor, generator: 
     checks = [Check("unbounded-survivors", seen)]
     if len(rows):
         # Off the 8-bit grid, or a model that rounds its pixels would move them all at once.
-        start = make_ball("linf", images[rows], 0.5 / 255).start(generator)
+        start = make_ball("linf", images[rows].clamp(_HALF_LEVEL, 1 - _HALF_LEVEL), _HALF_LEVEL).start(generator)
         checks.append(_continuity(search, start, found.images[rows], labels[rows]))
     return checks
 

@@ -98,7 +98,7 @@ OPTIONS = {
         "ood: another data set. Default: five held-out classes."),
 
     "fail_under": Option("Gates (exit status 1)", _SWEEPS, "SHARE", v.share,
-        "Fail if worst-case accuracy is below this."),
+        "Fail if worst-case accuracy is below this. Inconclusive if the attack may not have worked."),
     "max_undetected": Option("Gates (exit status 1)", _SWEEPS, "SHARE", v.share,
         "Fail if more than this share of images can be made wrong without an alarm."),
 

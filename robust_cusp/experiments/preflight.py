@@ -78,7 +78,7 @@ def inspect_output(classifier: Classifier, images: Tensor, name: str) -> Output:
             classifier.gives_probabilities = True
             output = classifier(images)
         elif output.raw is not None and recorder.before is not None:
-            classifier.hides_logits = _ranks_as(recorder.before, logits)
+            classifier.hides_logits = not recorder.repeated and _ranks_as(recorder.before, logits)
 
         def differs(first: Tensor, second: Tensor, tolerance: float) -> bool:
             return bool(((first - second).abs() > tolerance * rounding_scale(output.logits)[: len(first)]).any())

@@ -52,7 +52,7 @@ class Classifier:
         self.device, self.batch_size = device, batch_size
         self.gives_probabilities = False
         self.hides_logits = False
-        """It works on after a saturated softmax, whose input is then what attacks should climb."""
+        """It works on after a softmax or sigmoid, whose input is then what attacks should climb."""
         self.is_random = False
         self.constant = torch.tensor(False, device=device)
         """For each class, whether its logit is the same for every image, or it is absent."""

@@ -15,10 +15,13 @@ def operation_name(function: Any) -> str:
 class SquashRecorder(TorchFunctionMode):
     before: Tensor | None = None
     after: Tensor | None = None
+    repeated = False
+    """An earlier one had the same shape, as in an ensemble."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if args and operation_name(function) in ("softmax", "_softmax", "sigmoid", "special_expit"):
+            self.repeated = self.after is not None and self.after.shape == result.shape
             self.before, self.after = args[0], result
         return result
 
