@@ -12,11 +12,14 @@ import torch
 from matplotlib.figure import Figure
 from torch import nn
 
+from robust_cusp import values
 from robust_cusp.data.in_memory import read_python_data
+from robust_cusp.data.options import DataOptions
+from robust_cusp.data.parts import require_test_images
 from robust_cusp.data.preprocessing import Preprocessing
 from robust_cusp.data.sources import load_dataset
 from robust_cusp.data.split import Dataset
-from robust_cusp.epsilon import parse_eps
+from robust_cusp.epsilon import NORM_NAMES, parse_eps
 from robust_cusp.errors import InputError, exits_refused, unknown_name
 from robust_cusp.evaluation.verdicts import Status
 from robust_cusp.experiments.evasion import Workplace, check_libraries, run_sweep
@@ -31,7 +34,7 @@ from robust_cusp.report.page import plates, write_report
 from robust_cusp.report.terminal import progress_bars
 from robust_cusp.results import Sweep
 from robust_cusp.runs import claimed
-from robust_cusp.settings import SCORES, SweepSettings, check_own_score_name
+from robust_cusp.settings import EFFORTS, SCORES, SweepSettings, check_own_score_name
 from robust_cusp.storage import digest_of
 
 Epsilons = str | float | Iterable[str | float]
@@ -49,11 +52,17 @@ class Options(TypedDict, total=False):
     """Names of built-in scores to attack, or scores of your own by name."""
     mean: float | Sequence[float]
     std: float | Sequence[float]
-    classes: Sequence[str]
+    classes: str | Sequence[str]
     resize: int | tuple[int, int]
     crop: tuple[int, int]
     layout: str
-    samples: int
+    split: str
+    bit_depth: int
+    label_column: str
+    encoding: str
+    output: str | int
+    bgr: bool
+    samples: int | str
     seed: int
     min_clean_accuracy: float
     evidence: int
@@ -127,7 +136,7 @@ def sweep(model: nn.Module | Mapping[str, nn.Module], data: Any, eps: Epsilons, 
     """Attack a model, or several by name, at each epsilon.
 
     `data` is `(images, labels)`, a `Dataset`, a `DataLoader`, or anything that `--data` takes, with pixels from 0 to 1
-    or 0 to 255. The model is copied, so it stays as it is. Bad input raises `InputError`.
+    or 0 to 255. The model ends as it began. Bad input raises `InputError`.
     """
     return _run(model, data, eps, options, is_review=False)
 
@@ -146,6 +155,38 @@ def _names(value: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(name.strip() for name in (value.split(",") if isinstance(value, str) else value))
 
 
+def _channel_values(value: Any) -> tuple[float, ...]:
+    if isinstance(value, str):
+        return values.channel_values(value)
+    return tuple(torch.as_tensor(value, dtype=torch.float64).flatten().tolist())
+
+
+_PARSERS: dict[str, values.Parser] = {
+    **dict.fromkeys(["mean", "std"], _channel_values),
+    **dict.fromkeys(["split", "label_column", "output"], values.key),
+    **dict.fromkeys(["min_clean_accuracy", "fail_under", "max_undetected"], values.share),
+    **dict.fromkeys(["seed", "evidence"], values.whole(0, 2**32 - 1)),
+    **dict.fromkeys(["steps", "points", "batch_size"], values.whole(1, 100_000)),
+    "norm": values.choice("norm", NORM_NAMES),
+    "effort": values.choice("effort", EFFORTS),
+    "layout": values.choice("layout", ("nchw", "nhwc")),
+    "samples": lambda value: None if (count := values.samples(value)) == "all" else count,
+    "resize": values.size,
+    "crop": values.rectangle,
+    "bit_depth": values.whole(1, 16),
+    "encoding": values.encoding,
+    "bgr": values.flag,
+}
+
+
+def _parsed(given: dict[str, Any]) -> dict[str, Any]:
+    """Each value as the command line would read it."""
+    parsed = {name: values.parsed(name, value, _PARSERS.get(name, lambda same: same)) for name, value in given.items()}
+    if isinstance(classes := parsed.get("classes", ()), str | os.PathLike):
+        classes = values.class_names(os.fspath(classes), parsed.get("encoding", DataOptions.encoding))
+    return parsed | {"classes": tuple(map(str, classes))}
+
+
 @exits_refused()
 def _run(
     model: nn.Module | Mapping[str, nn.Module], data: Any, eps: Epsilons, options: Options, is_review: bool
@@ -153,6 +194,9 @@ def _run(
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     for name in given.keys() - Options.__annotations__.keys():
         raise unknown_name("option", name, Options.__annotations__)
+    if "evidence" in given and not is_review:
+        raise InputError("evidence is an option of review, which writes it. Call review, or leave it out.")
+    given = _parsed(given)
     own = dict(given.pop("scores")) if isinstance(given.get("scores"), Mapping) else {}
     for name in own:
         check_own_score_name(name)
@@ -162,28 +206,24 @@ def _run(
     fields = {name: value for name, value in given.items() if name in SweepSettings.__dataclass_fields__}
     settings = SweepSettings(parse_eps(eps, given.get("points")), review=is_review, **fields)
     check_libraries(settings)
-    if given.get("batch_size", 1) < 1:
-        raise InputError(f"batch_size {given['batch_size']} is too small. Give 1 or more.")
 
-    device, classes = choose_device(str(given.get("device", "auto"))), tuple(given.get("classes", ()))
+    device, classes = choose_device(str(given.get("device", "auto"))), given.get("classes", ())
+    about_data = {name: value for name, value in given.items() if name in DataOptions.__dataclass_fields__}
     if isinstance(data, str | os.PathLike):
-        dataset = load_dataset(os.fspath(data), classes, given.get("layout"))
+        require_test_images(dataset := load_dataset(os.fspath(data), with_training=False, **about_data))
     else:
         with private_randomness(settings.seed, device):  # a DataLoader draws from the global generator
-            dataset = Dataset("data from Python", read_python_data(data, classes, given.get("layout")))
-    mean, std = (
-        tuple(torch.as_tensor(given.get(name, ()), dtype=torch.float64).flatten().tolist()) for name in ("mean", "std")
-    )
+            dataset = Dataset("data from Python", read_python_data(data, DataOptions(**about_data)))
     modules = model if isinstance(model, Mapping) else {"model": model}
     if not modules or not all(isinstance(module, nn.Module) for module in modules.values()):
         raise InputError("The model must be a torch.nn.Module, or a dict of them by name.")
     steps = Preprocessing(given.get("resize"), given.get("crop"))
-    candidates = [
-        Candidate(
-            LoadedModel(str(name), type(module).__name__, module, mean, std, steps), dataset, None, own, bool(classes)
-        )
+    about_model = {name: given[name] for name in ("mean", "std", "output", "bgr") if name in given}
+    models = [
+        LoadedModel(str(name), type(module).__name__, module, preprocessing=steps, **about_model)
         for name, module in modules.items()
     ]
+    candidates = [Candidate(loaded, dataset, None, own, bool(classes)) for loaded in models]
     with progress_bars() if given.get("progress") else nullcontext(silent) as progress:
         result = run_sweep(candidates, settings, Workplace(device, given.get("batch_size"), progress=progress))
     conclude(result)

@@ -4,7 +4,7 @@ import ctypes
 import platform
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -86,8 +86,18 @@ def true_float32(device: torch.device) -> Iterator[None]:
     cuDNN is also held to repeatable kernels, so that a resumed run can equal an unbroken one.
     """
     backends: Any = torch.backends
-    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
+    switches = [
+        backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul, backends.mkldnn.conv,
+    ]  # fmt: skip
     before = [switch.fp32_precision for switch in switches]
+    # torch has an older interface for the same, which raises on being read unless the two agree.
+    matmul_before, cudnn_before = "highest", True
+    with suppress(RuntimeError):
+        matmul_before = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        cudnn_before = backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("highest")
+    backends.cudnn.allow_tf32 = False
     for switch in switches:
         switch.fp32_precision = "ieee"
     choice_before = backends.cudnn.deterministic, backends.cudnn.benchmark
@@ -97,6 +107,8 @@ def true_float32(device: torch.device) -> Iterator[None]:
             yield
     finally:
         backends.cudnn.deterministic, backends.cudnn.benchmark = choice_before
+        torch.set_float32_matmul_precision(matmul_before)
+        backends.cudnn.allow_tf32 = cudnn_before
         for switch, precision in zip(switches, before, strict=True):
             switch.fp32_precision = precision
 

@@ -12,6 +12,8 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
+from robust_cusp.errors import InputError
+
 CACHE_VARIABLE = "ROBUST_CUSP_CACHE"
 
 
@@ -46,6 +48,17 @@ def read_sealed(path: Path) -> bytes | None:
     stored, length = path.read_bytes() if path.exists() else b"", hashlib.sha256().digest_size
     checksum, content = stored[:length], stored[length:]
     return content if hashlib.sha256(content).digest() == checksum else None
+
+
+def read_text(path: Path, encoding: str) -> str:
+    """A file that the user typed or exported."""
+    try:
+        return path.read_text(encoding=encoding)
+    except UnicodeError as error:
+        raise InputError(
+            f"{path} is not in the encoding {encoding.removesuffix('-sig')}. Save it as UTF-8, or give its encoding: "
+            "--encoding cp1252 for Excel's plain CSV, --encoding utf-16 for its Unicode text."
+        ) from error
 
 
 def write_json(path: Path, value: Any) -> None:

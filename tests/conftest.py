@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+import robust_cusp.api  # noqa: F401 (before `no_figures` can replace a name that it imports)
 from robust_cusp.cli.app import main
 
 

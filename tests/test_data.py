@@ -34,6 +34,7 @@ def from_arrays(tmp_path, x, y=LABELS, **options):
         *((PIXELS / 255).astype(kind) for kind in (np.float16, np.float32, np.float64)),
         PIXELS.transpose(0, 3, 1, 2),
         np.asfortranarray(PIXELS),
+        PIXELS.astype(np.uint16) * 257,
         PIXELS / 255 - 3e-8,
     ],
 )
@@ -52,7 +53,8 @@ def test_every_form_of_labels_gives_the_same_labels(tmp_path, y):
     ("x", "y", "cause"),
     [
         ((PIXELS / 255 - 0.5) / 0.25, LABELS, "--mean and --std"),
-        (PIXELS.astype(np.uint16) * 257, LABELS, "Divide"),
+        (PIXELS.astype(np.uint16) * 16, LABELS, "--bit-depth 12"),
+        (PIXELS.astype(np.int32) * 1000, LABELS, "Scale them"),
         (PIXELS % 2, LABELS, "white could be"),
         (np.where(PIXELS > 250, np.nan, 0.5), LABELS, "NaN"),
         (PIXELS[:, :3], LABELS, "--layout"),

@@ -95,7 +95,7 @@ LAYOUTS = [
 def test_common_checkpoint_layouts_load(tmp_path, layout):
     saved, fresh, path = linear(seed=1)[0].state_dict(), linear()[0], tmp_path / "weights"
     torch.save(layout(saved), path) if layout else save_file(saved, path)
-    load_weights(fresh, read_weights(path), path)
+    load_weights(fresh, read_weights(path))
     torch.testing.assert_close(fresh.state_dict(), saved)
 
 
@@ -107,12 +107,13 @@ def test_common_checkpoint_layouts_load(tmp_path, layout):
         ({"1.bias": None}, "missing"),
     ],
 )
-def test_a_mismatch_names_its_keys_and_loads_nothing(change, named):
+def test_a_mismatch_names_its_keys_and_loads_nothing(tmp_path, change, named):
     model = linear()[0]
     before = model[1].weight.clone()
     weights = {name: value for name, value in (linear(seed=1)[0].state_dict() | change).items() if value is not None}
+    torch.save(weights, tmp_path / "weights.pt")
     with pytest.raises(InputError, match=named):
-        load_weights(model, weights, Path("weights.pt"))
+        load_weights(model, read_weights(tmp_path / "weights.pt"))
     assert torch.equal(model[1].weight, before)
 
 
@@ -193,7 +194,7 @@ def test_missing_normalisation_is_caught_even_well_above_chance():
     labels = (images[:, 0, 0, 0] > 0.625).long()
     expects_standardised = Apply(lambda x: (x.mean(dim=(1, 2, 3)) * 0.29 + 0.5 - 0.625) * 10)
     assert 0.7 < ((expects_standardised(images) > 0) == labels).float().mean() < 0.85
-    with pytest.raises(InputError, match="with pixels standardised"):
+    with pytest.raises(InputError, match=r"with (pixels standardised|.* normalisation): give --mean"):
         quick(expects_standardised, (images, labels))
 
 

@@ -158,4 +158,4 @@ def test_a_flipped_bit_in_a_users_weights_is_noticed(tmp_path):
         read_weights(path)
     with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
         torch.save(weights, path)
-    torch.testing.assert_close(read_weights(path), dict(weights))
+    torch.testing.assert_close(read_weights(path).entries, dict(weights))

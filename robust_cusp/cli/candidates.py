@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from robust_cusp.cli.options import Options
+from robust_cusp.data.options import DataOptions
 from robust_cusp.data.partition import partition
+from robust_cusp.data.parts import require_test_images
 from robust_cusp.data.pictures import preprocessed
 from robust_cusp.data.preprocessing import Preprocessing
 from robust_cusp.data.sources import load_dataset
@@ -23,14 +25,19 @@ from robust_cusp.training.recipe import Recipe
 
 
 def dataset_of(options: Options, key: str = "data") -> Dataset:
-    return load_dataset(options.get(key), options.get("classes", ()) if key == "data" else (), options.get("layout"))
+    if key != "data":
+        return load_dataset(options[key], **{name: options[name] for name in ("layout", "encoding") if name in options})
+    # Of the models that can be given, only our own saved ones know which images they were trained on.
+    with_training = any(Path(spec).expanduser().is_dir() for spec in options.get("model", ["."]))
+    given = {name: options[name] for name in DataOptions.__dataclass_fields__ if name in options}
+    return load_dataset(options.get(key), with_training=with_training, **given)
 
 
 def preprocessing_of(options: Options, own: Preprocessing | None = None) -> Preprocessing:
     """--resize and --crop replace a model's own steps."""
     own = own or Preprocessing()
     if "resize" in options or "crop" in options:
-        return replace(own, resize=options.get("resize"), crop=options.get("crop"))
+        return Preprocessing(options.get("resize"), options.get("crop"), own.interpolation, own.channels)
     return own
 
 
@@ -58,7 +65,7 @@ def _for_each(options: Options, name: str, takes_it: list[bool], one_for_all: bo
         values *= sum(takes_it)
     if len(values) != sum(takes_it):
         raise InputError(
-            f"--{name} is given {len(values)} time(s) for {len(takes_it)} model(s). "
+            f"--{name.replace('_', '-')} is given {len(values)} time(s) for {len(takes_it)} model(s). "
             "Give it once for each --model, in the same "
             f"order{'' if name == 'name' else ', with none for a model that needs none'}."
         )
@@ -74,14 +81,20 @@ def load_models(options: Options) -> list[LoadedModel]:
     normalised = bare if any(bare) else [not folder for folder in is_folder]
     means, stds = (_for_each(options, name, normalised, one_for_all=True) for name in ("mean", "std"))
     names = _for_each(options, "name", [True] * len(specs), one_for_all=False)
+    keys = _for_each(options, "weights_key", [file is not None for file in weights], one_for_all=True)
+    outputs = _for_each(options, "output", [not folder for folder in is_folder], one_for_all=True)
     models, seen = [], Counter[str]()
-    for spec, folder, file, mean, std, name in zip(specs, is_folder, weights, means, stds, names, strict=True):
+    for spec, folder, file, mean, std, name, key, output in zip(
+        specs, is_folder, weights, means, stds, names, keys, outputs, strict=True
+    ):
+        key, output = (None if value == "none" else value for value in (key, output))
         file = None if file is None or file.lower() == "none" else Path(file).expanduser()
         if (file and holds_its_weights(spec)) or (folder and (mean or std)):
             raise InputError(
                 f"{spec} brings its own {'weights' if file else 'normalisation'}. Leave that option out for it."
             )
-        model = load_spec(spec, file, options.get("trust_model", False))
+        model = load_spec(spec, file, options.get("trust_model", False), key)
+        model = replace(model, output=output, bgr=options.get("bgr", False) and not folder)
         if mean or std:
             model = replace(model, mean=mean or (), std=std or ())
         name = name or model.name
@@ -108,6 +121,8 @@ def given_candidates(
                     )
                 seen = partition(dataset, model.preprocessing)
         partitions.append(seen)
+    if not any(partitions):
+        require_test_images(dataset)
     if dataset.train is None and (known := next((seen for seen in partitions if seen), None)):
         note = "Only the images that were held out from training are used."
         dataset = replace(dataset, test=dataset.test[known.test.positions], notes=(*dataset.notes, note))

@@ -3,10 +3,11 @@
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from robust_cusp.cli import values as v
+from robust_cusp import values as v
 from robust_cusp.epsilon import NORM_NAMES
 from robust_cusp.errors import InputError, first_line, unknown_name
 from robust_cusp.settings import BACKBONES, EFFORTS, METHODS, attack_name
@@ -46,21 +47,28 @@ OPTIONS = {
     "attack_settings": Option("Attacks", _SWEEPS, "", v.tables, ""),
 
     "model": Option("Your model", _SWEEPS, "MODEL", v.repeated(v.text),
-        "A saved model folder, FILE.py:FUNCTION, MODULE:FUNCTION, timm:NAME, torchvision:NAME or a .pt2. "
+        "A saved model folder, FILE.py:FUNCTION, MODULE:FUNCTION, timm:NAME, torchvision:NAME, TorchScript or .pt2. "
         "Repeat it to compare models.", True),
     "weights": Option("Your model", _SWEEPS, "FILE", v.repeated(v.text),
-        "A safetensors file or torch state dict; one for each model that takes weights, or 'none'.", True),
+        "A safetensors file or torch checkpoint; one for each model that takes weights, or 'none'.", True),
+    "weights_key": Option("Your model", _SWEEPS, "KEY", v.repeated(v.key),
+        "Which weights of a checkpoint that holds several, such as state_dict_ema.", True),
+    "output": Option("Your model", _SWEEPS, "KEY", v.repeated(v.key),
+        "Which of the model's outputs holds the logits: a name, or a position from 0.", True),
+    "bgr": Option("Your model", _SWEEPS, "", v.flag, "The model takes blue first, as OpenCV reads pictures."),
     "mean": Option("Your model", _SWEEPS, "VALUES", v.repeated(v.channel_values),
         "Normalisation to put inside the model, such as 0.49,0.48,0.45.", True),
     "std": Option("Your model", _SWEEPS, "VALUES", v.repeated(v.channel_values), "Goes with --mean.", True),
     "name": Option("Your model", _SWEEPS, "TEXT", v.repeated(v.text), "What reports call each model.", True),
-    "trust_model": Option("Your model", _SWEEPS, "", v.flag, "Load a .pt2, which can run code."),
+    "trust_model": Option("Your model", _SWEEPS, "", v.flag, "Load TorchScript or a .pt2, which can run code."),
     "min_clean_accuracy": Option("Your model", _SWEEPS, "SHARE", v.share,
         "Stop below this clean accuracy. Default: a quarter of the way from chance to 1."),
 
     "data": Option("Data", _ALL, "DATA", v.text,
-        "mnist, fashion-mnist, cifar10, cifar100, svhn, or a path: class folders, a labels CSV, an .npz, the PREFIX of "
-        "PREFIX-train.npz and PREFIX-test.npz, or a folder of IDX files. Default: a built-in Fashion-MNIST sample."),
+        "mnist, fashion-mnist, cifar10, cifar100, svhn, or a path: class folders or a zip of them, a labels CSV, .npz, "
+        ".npy, Parquet, IDX files, or the PREFIX of PREFIX-train.npz and PREFIX-test.npz. Default: a built-in "
+        "Fashion-MNIST sample."),
+    "split": Option("Data", _SWEEPS, "NAME", v.key, "The part of the data to attack. Default: test, else validation."),
     "samples": Option("Data", _ATTACKERS, "N|all", v.samples,
         "Test images to use, stratified by class. Default: all, but 500 in attacks on the built-in sample."),
     "classes": Option("Data", _ALL, "LIST|FILE", v.class_names, "Class names in the order of the model's outputs."),
@@ -68,6 +76,9 @@ OPTIONS = {
         "Resize to HxW, or the shorter side to N and crop a square; or 'none'."),
     "crop": Option("Data", _ALL, "SIZE", v.rectangle, "Crop the centre, after any resize."),
     "layout": Option("Data", _ALL, "nchw|nhwc", v.choice("layout", ("nchw", "nhwc")), "For arrays of ambiguous shape."),
+    "bit_depth": Option("Data", _ALL, "N", v.whole(1, 16), "For pixels whose white is not evident, such as 12 bits."),
+    "label_column": Option("Data", _ALL, "NAME", v.key, "For a CSV or Parquet file whose labels have another title."),
+    "encoding": Option("Data", _ALL, "NAME", v.encoding, "Of a CSV or classes file, such as cp1252. Default: UTF-8."),
 
     "methods": Option("Training", _TRAINERS, "LIST", v.each(v.choice("method", METHODS)),
         "Default: baseline,cusp,dirichlet."),
@@ -123,15 +134,12 @@ def resolve(command: str, typed: Mapping[str, Any]) -> Options:
     given = {name: value for name, value in typed.items() if value is not None and value is not False and value != []}
     if "config" in given:
         given = read_config(Path(given.pop("config")).expanduser(), command) | given
-    options = {}
-    for name, value in given.items():
-        try:
-            options[name] = OPTIONS[name].parse(value) if name in OPTIONS else value
-        except InputError:
-            raise
-        except ValueError as error:
-            shown = " ".join(map(str, value)) if isinstance(value, list) else value
-            raise InputError(f"--{name.replace('_', '-')} {shown} is not valid. Give {error}.") from error
+    options: Options = {}
+    for name, value in sorted(given.items(), key=lambda item: item[0] != "encoding"):
+        parser = OPTIONS[name].parse if name in OPTIONS else lambda same: same
+        if name == "classes" and "encoding" in options:
+            parser = partial(v.class_names, encoding=options["encoding"])
+        options[name] = v.parsed(name, value, parser)
     return options
 
 

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from robust_cusp.data.limits import MAX_CLASSES, check_image_count
+from robust_cusp.data.options import DataOptions
+from robust_cusp.data.pixels import PixelScale
 from robust_cusp.data.split import VALUES_PER_READ
 from robust_cusp.errors import InputError
-
-ROUNDING_DUST = 1e-5
-LAYOUTS = ("nchw", "nhwc")
 
 
 class DiskArray:
@@ -30,20 +29,20 @@ class DiskArray:
 
 
 class ArrayImages:
-    def __init__(self, array: np.ndarray | DiskArray, origin: str, layout: str | None = None) -> None:
+    def __init__(self, array: np.ndarray | DiskArray, origin: str, options: DataOptions) -> None:
         self._array = array
-        self._axes = _axes_to_nchw(array.shape, origin, layout)
+        self._axes = _axes_to_nchw(array.shape, origin, options.layout)
         padded = array.shape if len(array.shape) == 4 else (*array.shape, 1)
         channels, height, width = (padded[axis] for axis in self._axes[1:])
         self.shape = (channels, height, width)
         check_image_count(array.shape[0], origin)
-        self._white, self._eight_bit = _pixel_scale(array, origin)
+        rows = max(1, VALUES_PER_READ // math.prod(self.shape))
+        parts = (array[start : start + rows] for start in range(0, array.shape[0], rows))
+        self._scale = PixelScale.of(parts, origin, options.bit_depth)
 
     def read(self, positions: np.ndarray) -> np.ndarray:
-        images = self._array[positions].astype(np.float32)
+        images = self._scale.unit(self._array[positions])
         images = (images if images.ndim == 4 else images[..., None]).transpose(self._axes)
-        if self._eight_bit:
-            images = np.rint(images * np.float32(255 / self._white)) / np.float32(255)
         # Adding zero turns -0.0, which would hash differently, into 0.0.
         return np.ascontiguousarray(images.clip(0, 1) + np.float32(0))
 
@@ -65,43 +64,6 @@ def _axes_to_nchw(shape: tuple[int, ...], origin: str, layout: str | None) -> tu
             )
         layout = "nchw" if first else "nhwc"
     return (0, 1, 2, 3) if len(shape) == 4 and layout == "nchw" else (0, 3, 1, 2)
-
-
-def _pixel_scale(array: np.ndarray | DiskArray, origin: str) -> tuple[int, bool]:
-    """The value of white, and whether the pixels are 8-bit levels, up to the precision they were stored in."""
-    kind = array.dtype.kind
-    if kind not in "biuf":
-        raise InputError(f"The images in {origin} are of type {array.dtype}. Save them as integers or floats.")
-    low, high, whole, eight_bit = math.inf, -math.inf, True, True
-    rows = max(1, VALUES_PER_READ // math.prod(array.shape[1:]))
-    for start in range(0, array.shape[0], rows):
-        part = array[start : start + rows]
-        if kind == "f":
-            if not np.isfinite(part).all():
-                raise InputError(f"The images in {origin} contain NaN or infinite pixels. Remove those images.")
-            part = part.astype(np.float32)
-            precision = max(float(np.finfo(array.dtype).eps) / 2, 2e-7)
-            whole = whole and bool((part == np.rint(part)).all())
-            eight_bit = eight_bit and bool((np.abs(part - np.rint(part * 255) / 255) <= precision).all())
-        low, high = min(low, float(part.min())), max(high, float(part.max()))
-
-    if kind in "iu" and (low, high) == (0, 1):
-        raise InputError(
-            f"The images in {origin} are integers no larger than 1, so white could be 1 or 255. "
-            "Save them as floats from 0 to 1, or as integers from 0 to 255."
-        )
-    if kind in "bf" and low >= -ROUNDING_DUST and high <= 1 + ROUNDING_DUST:
-        return 1, eight_bit
-    if whole and low >= 0 and high <= 255:
-        return 255, True
-    cure = (
-        "They look standardised: give the raw images, and pass the normalisation as --mean and --std."
-        if low < 0 or high < 16
-        else "Divide them by the value of white, so that they run from 0 to 1."
-    )
-    raise InputError(
-        f"The pixels in {origin} run from {low:.4g} to {high:.4g}, not 0 to 1 (floats) or 0 to 255 (integers). {cure}"
-    )
 
 
 def as_labels(array: np.ndarray, count: int, origin: str) -> np.ndarray:

@@ -1,8 +1,11 @@
 """From the class names in users' folders and tables to the model's output numbers."""
 
 import re
-from collections.abc import Iterable
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -29,11 +32,50 @@ def class_number(text: str) -> int | None:
     return int(value) if value is not None and value.is_integer() else None
 
 
+def plain_name(name: str) -> str:
+    """The same for `CAT` and `cat`, and for both Unicode forms of an accent. `A` and `a` stay two letters."""
+    name = unicodedata.normalize("NFC", name.strip())
+    return name if len(name) == 1 else name.casefold()
+
+
+def places(names: Iterable[str], order: Sequence[str]) -> dict[str, int]:
+    """For those of the names that are in `order`, spelt exactly so or else nearly."""
+    exact, near = ({form(name): place for place, name in enumerate(order)} for form in (str, plain_name))
+    return {name: exact.get(name, near[plain_name(name)]) for name in names if plain_name(name) in near}
+
+
+def new_labels(own: tuple[str, ...], present: set[int], order: tuple[str, ...], origin: str) -> np.ndarray:
+    """For each of the data's labels. If the user lists the data's own names, the list is a new order; if they list
+    other names, it only renames."""
+    named = [own[label] for label in sorted(present)]
+    found = places(named, order)
+    if len(found) == len(named):
+        return np.array([found.get(name, 0) for name in own])
+    if order and len(order) < len(own):
+        raise InputError(f"{origin} has {len(own)} classes, but only {len(order)} are named. Name them all.")
+    for name in (name for name, place in found.items() if own.index(name) != place):
+        missing = next(name for name in named if name not in found)
+        raise InputError(
+            f"--classes puts {name!r} in another place than {origin} does, but lacks its class {missing!r}. Spell "
+            "every class as the data does."
+        )
+    return np.arange(len(own))
+
+
+def imagenet_labels(names: Sequence[str]) -> list[int] | None:
+    """Their places among ImageNet's 1,000 classes, if all are WordNet identifiers of those, such as n01440764."""
+    found = places(names, (Path(__file__).parent / "imagenet-wordnet-ids.txt").read_text(encoding="ascii").split())
+    return [found[name] for name in names] if len(found) == len(names) else None
+
+
 def map_classes(found: Iterable[str], order: tuple[str, ...], origin: str) -> ClassMap:
-    """Labels follow `order` if there is one; else numbers stand for themselves and names go alphabetically."""
-    names = sorted(set(found))
-    position = {name: label for label, name in enumerate(order)}
-    if order and all(name in position for name in names):
+    """Labels follow `order` if there is one; else numbers stand for themselves and names go alphabetically.
+
+    `found` may count how often each name is used."""
+    uses = Counter(found)
+    names = sorted(uses)
+    position = places(names, order)
+    if len(position) == len(names):
         return ClassMap(position, order, "Labels follow the given order of classes.")
     numbers = {name: number for name in names if (number := class_number(name)) is not None}
     if len(numbers) == len(names):
@@ -54,5 +96,8 @@ def map_classes(found: Iterable[str], order: tuple[str, ...], origin: str) -> Cl
             f"{origin} has both numbered classes, such as {next(iter(numbers))!r}, and named ones, such as {word!r}. "
             "Remove the odd one, or list all classes in the order of the model's outputs with --classes."
         )
-    alphabetical = {name: label for label, name in enumerate(names)}
-    return ClassMap(alphabetical, tuple(names), "Class names in alphabetical order are the labels.", alphabetical=True)
+    usual = {plain_name(name): unicodedata.normalize("NFC", name) for name in sorted(names, key=uses.__getitem__)}
+    order, note = tuple(sorted(usual.values())), "Class names in alphabetical order are the labels."
+    if len(order) < len(names):
+        note += " Names that differ only in case or Unicode form are one class."
+    return ClassMap(places(names, order), order, note, alphabetical=True)

@@ -1,62 +1,123 @@
-"""One folder of pictures for each class, with or without `train` and `test` folders above them."""
+"""One folder of pictures for each class, with or without folders for the splits above them."""
 
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
-from robust_cusp.data.classes import map_classes
+from robust_cusp.data.classes import class_number, map_classes
 from robust_cusp.data.limits import check_image_count
-from robust_cusp.data.pictures import SUFFIXES, PictureFiles
+from robust_cusp.data.names import split_kind
+from robust_cusp.data.options import DataOptions
+from robust_cusp.data.parts import WHOLE, from_parts
+from robust_cusp.data.pictures import FORMAT_NAMES, SUFFIXES, PictureFiles
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError
 
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"}
-_TEST_FOLDERS = ("test", "val", "valid", "validation")
+_ANNOTATIONS = {".txt", ".xml", ".json", ".csv", ".md", ".yaml", ".yml", ".xmp", ".aae", ".identifier"}
+_OTHER_FORMATS = {".dcm": "DICOM", ".dicom": "DICOM", ".heic": "HEIC", ".heif": "HEIC", ".nii": "NIfTI"}
+_DEEPEST_WRAPPER = 8
 
 
-def read_class_folders(folder: Path, order: tuple[str, ...]) -> Dataset:
-    children = {child.name.lower(): child for child in _subfolders(folder)}
-    roots = [folder]
-    if children and set(children) <= {"train", *_TEST_FOLDERS}:
-        test = [children[name] for name in _TEST_FOLDERS if name in children and _subfolders(children[name])]
-        roots = test[:1] + ([children["train"]] if "train" in children else []) or roots
-    class_folders = [child for root in roots for child in _subfolders(root)]
-    if not class_folders:
+def read_class_folders(folder: Path, options: DataOptions) -> Dataset:
+    name, top = folder.resolve().name, unwrapped(folder, options.classes)
+    roots = (
+        {root.name: unwrapped(root, options.classes) for root in subfolders(top)}
+        if _holds_splits(top)
+        else {WHOLE: top}
+    )
+    known = {child.name for root in roots.values() if len(subfolders(root)) > 1 for child in subfolders(root)}
+    labelled = {part: root for part, root in roots.items() if _has_classes(root, known, options.classes)}
+    if not labelled:
+        tables = sorted(top.glob("*.csv"))
         raise InputError(
-            f"{folder} has no class folders, IDX files or labels.csv. Put the pictures in one folder for each class, "
-            "or list them in a CSV with the columns file and label."
+            f"{folder} has no class folders, IDX files, arrays or labels.csv. Put the pictures in one folder for each "
+            "class, or list them in a CSV with the columns file and label."
+            + (f" If {tables[0].name} is such a list, give it as --data." if tables else "")
         )
-    classes = map_classes((child.name for child in class_folders), order, str(folder))
+    # Folders beside the splits, of masks say, must not add classes.
+    used = [root for part, root in labelled.items() if split_kind(part) or part in (WHOLE, options.split)]
+    spellings = Counter({child.name: 0 for root in used for child in subfolders(root)})
+    for child in (child for root in used for child in subfolders(root)):
+        spellings[child.name] += sum(1 for _ in child.iterdir())
+    classes, notes = map_classes(spellings, options.classes, name), list[str]()
 
-    splits, skipped = [], []
-    for root in roots:
-        files = [(child.name, file) for child in _subfolders(root) for file in _files(child)]
-        pictures = [(name, file) for name, file in files if file.suffix.lower() in SUFFIXES]
-        skipped += [file for _, file in files if file.suffix.lower() not in SUFFIXES]
-        skipped += [file for file in _visible(root) if file.suffix.lower() in SUFFIXES and file.is_file()]
-        check_image_count(len(pictures), str(root))
-        pictures.sort(key=lambda picture: classes.label_of[picture[0]])
-        source = PictureFiles.checked([file for _, file in pictures])
-        splits.append(Split.whole(source, classes.labels(name for name, _ in pictures), classes.names))
-    notes = [classes.note]
-    if skipped:
-        notes.append(
-            f"{len(skipped)} file(s), such as {skipped[0].name}, were left out: "
-            "they are outside the class folders, or not in a supported picture format."
-        )
-    return Dataset(
-        folder.resolve().name, splits[0], splits[1] if splits[1:] else None, tuple(notes), classes.alphabetical
+    def read(part: str) -> Split:
+        pictures = sorted(_pictures(labelled[part], notes), key=lambda picture: classes.label_of[picture[0]])
+        source = PictureFiles.checked([file for _, file in pictures], options.bit_depth)
+        return Split.whole(source, classes.labels(name for name, _ in pictures), classes.names)
+
+    dataset = from_parts(name, labelled, read, options, [part for part in roots if part not in labelled])
+    return replace(dataset, notes=(*dataset.notes, classes.note, *notes), labels_from_names=classes.alphabetical)
+
+
+def unwrapped(folder: Path, classes: tuple[str, ...] = ()) -> Path:
+    """Past the lone folders that unpacking leaves around the data."""
+    for _ in range(_DEEPEST_WRAPPER):
+        inner = subfolders(folder)
+        if len(inner) != 1 or not subfolders(inner[0]) or _is_class(inner[0].name, classes):
+            break
+        if split_kind(inner[0].name) and split_kind(inner[0].name) != split_kind(folder.name):
+            break
+        folder = inner[0]
+    return folder
+
+
+def _is_class(name: str, classes: tuple[str, ...]) -> bool:
+    return name in classes or (class_number(name) is not None and len(name) < 4)
+
+
+def _holds_splits(folder: Path) -> bool:
+    """One class among many may be called train."""
+    children = subfolders(folder)
+    named = [child for child in children if split_kind(child.name)]
+    with_classes = {split_kind(child.name) for child in named if subfolders(child)}
+    return bool(named) and (
+        len(named) == len(children) or len(with_classes) > 1 or (bool(with_classes) and 2 * len(named) >= len(children))
     )
 
 
-def _visible(folder: Path) -> list[Path]:
+def _has_classes(root: Path, known: set[str], classes: tuple[str, ...]) -> bool:
+    """A lone folder such as `test/images` is no class of the other splits."""
+    names = [child.name for child in subfolders(root)]
+    return len(names) > 1 or (bool(names) and (not known or names[0] in known or _is_class(names[0], classes)))
+
+
+def _pictures(root: Path, notes: list[str]) -> list[tuple[str, Path]]:
+    files = [(child.name, file) for child in subfolders(root) for file in _files(child)]
+    pictures = [(name, file) for name, file in files if file.suffix.lower() in SUFFIXES]
+    skipped = [(name, file) for name, file in files if file.suffix.lower() not in SUFFIXES]
+    unread = [(name, file) for name, file in skipped if file.suffix.lower() not in _ANNOTATIONS]
+    lost_classes = {name for name, _ in unread} - {name for name, _ in pictures}
+    if unread and (len(unread) >= len(pictures) or lost_classes):
+        suffix = Counter(file.suffix.lower() for _, file in unread).most_common(1)[0][0]
+        kind = f"{_OTHER_FORMATS.get(suffix, suffix[1:].upper())} ({suffix})" if suffix else "without an extension"
+        raise InputError(
+            f"{len(unread):,} of the {len(files):,} files in {root} cannot be read as pictures"
+            f"{f', among them all of {min(lost_classes)!r}' if lost_classes else ''}: most are {kind}. "
+            f"Convert them to {FORMAT_NAMES}, or remove them."
+        )
+    check_image_count(len(pictures), str(root))
+    loose = [file for file in visible(root) if file.suffix.lower() in SUFFIXES and file.is_file()]
+    for left_out, why in (
+        ([file for _, file in skipped], "in no picture format"),
+        (loose, "outside the class folders"),
+    ):
+        if left_out:
+            notes.append(f"Left out: {len(left_out):,} file(s) {why}, such as {left_out[0].name}.")
+    return pictures
+
+
+def visible(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.name[0] != "." and path.name.lower() not in _SYSTEM_NAMES)
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    return [path for path in _visible(folder) if path.is_dir()]
+def subfolders(folder: Path) -> list[Path]:
+    return [path for path in visible(folder) if path.is_dir()]
 
 
 def _files(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
     real = folder.resolve()
     if real in above:  # a link that leads back up
         return []
-    return [file for path in _visible(folder) for file in (_files(path, (*above, real)) if path.is_dir() else [path])]
+    return [file for path in visible(folder) for file in (_files(path, (*above, real)) if path.is_dir() else [path])]

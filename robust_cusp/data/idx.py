@@ -12,6 +12,8 @@ import numpy as np
 
 from robust_cusp.data.arrays import ArrayImages, as_labels
 from robust_cusp.data.limits import MAX_RESIDENT_BYTES, check_bytes
+from robust_cusp.data.options import DataOptions
+from robust_cusp.data.parts import from_parts
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError, first_line
 
@@ -33,7 +35,7 @@ def idx_files(folder: Path) -> dict[tuple[str, str], Path]:
     return found
 
 
-def read_idx_folder(folder: Path, name: str) -> Dataset:
+def read_idx_folder(folder: Path, name: str, options: DataOptions) -> Dataset:
     files = idx_files(folder)
     arrays = {}
     for part in sorted({part for part, _ in files}):
@@ -41,12 +43,11 @@ def read_idx_folder(folder: Path, name: str) -> Dataset:
             if (part, content) not in files:
                 raise InputError(f"{folder} lacks the IDX file of its {part} {content}. Put it beside the others.")
         images = read_idx(files[part, "images"])
-        source = ArrayImages(images, str(files[part, "images"]))
+        source = ArrayImages(images, str(files[part, "images"]), options)
         arrays[part] = source, as_labels(read_idx(files[part, "labels"]), len(images), str(folder))
-    source, labels = arrays.pop("test" if "test" in arrays else "train")
-    is_fashion = hashlib.sha256(labels.astype(np.uint8).tobytes()).hexdigest()[:16] == _FASHION_TEST_LABELS
-    names = FASHION_CLASSES if is_fashion else ()
-    return Dataset(name, Split.whole(source, labels, names), Split.whole(*arrays["train"], names) if arrays else None)
+    digests = {hashlib.sha256(labels.astype(np.uint8).tobytes()).hexdigest()[:16] for _, labels in arrays.values()}
+    names = FASHION_CLASSES if _FASHION_TEST_LABELS in digests else ()
+    return from_parts(name, arrays, lambda part: Split.whole(*arrays[part], names), options)
 
 
 def read_idx(path: Path) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Tensors, a `Dataset` or a `DataLoader` from a Python caller."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,41 +12,58 @@ from torch.utils.data import IterableDataset
 
 from robust_cusp.data.arrays import ArrayImages, DiskArray, as_labels
 from robust_cusp.data.limits import MAX_ARRAY_BYTES, check_bytes, check_image_count
+from robust_cusp.data.names import IMAGE_WORDS, LABEL_WORDS, first_named
+from robust_cusp.data.options import DataOptions
+from robust_cusp.data.pixels import as_seen
 from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError
 
 _ORIGIN = "the data"
-_FORMS = "Give (images, labels), or a Dataset or DataLoader that yields such pairs."
+_FORMS = "Give (images, labels), or a Dataset or DataLoader that yields such pairs or dicts."
 
 
-def read_python_data(data: Any, class_names: tuple[str, ...], layout: str | None) -> Split:
+def read_python_data(data: Any, options: DataOptions) -> Split:
     """A Dataset or DataLoader is read once, into a temporary file: its order and any random transforms then stay
     fixed for the whole sweep, and memory does not follow its size."""
-    if isinstance(data, tuple | list) and len(data) == 2 and hasattr(data[0], "shape"):
-        images: np.ndarray | DiskArray = _array(data[0])
-        labels = _array(data[1])
+    if options.split:
+        raise InputError("split is for data in files. Pass the images to attack themselves.")
+    if isinstance(data, Mapping) or (isinstance(data, tuple | list) and len(data) == 2 and hasattr(data[0], "shape")):
+        images: np.ndarray | DiskArray
+        images, labels = _pair(data, options)
     elif isinstance(data, TorchDataset):
         items = data if isinstance(data, IterableDataset) else (data[index] for index in range(len(data)))  # type: ignore[arg-type]
-        images, labels = _spooled((image[None], label[None]) for image, label in _pairs(items))
+        images, labels = _spooled(
+            (image[None], label[None]) for image, label in (_pair(item, options) for item in items)
+        )
     elif isinstance(data, Iterable) and not hasattr(data, "shape"):
-        images, labels = _spooled(_pairs(data))
+        pairs = (_pair(item, options) for item in data)
+        images, labels = _spooled(
+            (image, label) if label.ndim else (image[None], label[None]) for image, label in pairs
+        )
     else:
         raise InputError(f"The data is a {type(data).__name__}. {_FORMS}")
-    source = ArrayImages(images, _ORIGIN, layout)
-    return Split.whole(source, as_labels(labels, images.shape[0], _ORIGIN), class_names)
+    source = ArrayImages(images, _ORIGIN, options)
+    return Split.whole(source, as_labels(labels, images.shape[0], _ORIGIN), options.classes)
 
 
 def _array(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         return (values.float() if values.dtype == torch.bfloat16 else values).detach().cpu().numpy()
-    return np.asarray(values.convert("RGB") if isinstance(values, Image.Image) and values.mode != "L" else values)
+    return np.asarray(as_seen(values) if isinstance(values, Image.Image) else values)
 
 
-def _pairs(items: Iterable[Any]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    for item in items:
-        if isinstance(item, Mapping) or not isinstance(item, tuple | list) or len(item) < 2:
-            raise InputError(f"The data yields a {type(item).__name__}. {_FORMS}")
-        yield _array(item[0]), _array(item[1])
+def _pair(item: Any, options: DataOptions) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(item, Mapping):
+        keys = first_named(item, ("pixelvalues", *IMAGE_WORDS)), options.label_column or first_named(item, LABEL_WORDS)
+        if not all(key in item for key in keys):
+            raise InputError(
+                f"The data has the keys {list(item)[:8]}. Call the images pixel_values or image, and the labels "
+                "label, or name their key with label_column."
+            )
+        item = [item[key] for key in keys]
+    if not isinstance(item, tuple | list) or len(item) < 2:
+        raise InputError(f"The data yields a {type(item).__name__}. {_FORMS}")
+    return _array(item[0]), _array(item[1])
 
 
 def _spooled(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[DiskArray, np.ndarray]:

@@ -1,84 +1,93 @@
-"""A table of picture files and their labels, as a spreadsheet saves it."""
+"""Pictures that a table lists with their labels."""
 
-import csv
-import io
-from dataclasses import dataclass
+import unicodedata
+from collections import Counter, defaultdict
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
-from robust_cusp.data.classes import map_classes
-from robust_cusp.data.limits import MAX_CSV_BYTES, check_bytes, check_image_count
-from robust_cusp.data.pictures import PictureFiles
+from robust_cusp.data.classes import class_number, map_classes
+from robust_cusp.data.folders import subfolders
+from robust_cusp.data.limits import check_image_count
+from robust_cusp.data.names import split_kind
+from robust_cusp.data.options import DataOptions
+from robust_cusp.data.parts import from_parts
+from robust_cusp.data.pictures import SUFFIXES, PictureFiles
 from robust_cusp.data.split import Dataset, Split
-from robust_cusp.errors import InputError, first_line
-
-_FILE_COLUMNS = ("file", "filename", "filepath", "path", "image", "imagepath", "imagename")
-_LABEL_COLUMNS = ("label", "labels", "classid", "class", "target", "category")
-_NAME_COLUMNS = ("name", "classname", "labelname")
-_LINES_ABOVE_HEADER = 20
+from robust_cusp.data.table import Row, read_rows
+from robust_cusp.errors import InputError
 
 
-@dataclass(frozen=True)
-class _Row:
-    line: int
-    file: str
-    label: str
-    name: str
-
-
-def read_labels_csv(path: Path, order: tuple[str, ...]) -> Dataset:
-    check_bytes(path.stat().st_size, MAX_CSV_BYTES, str(path))
-    try:
-        rows = _rows(path.read_text(encoding="utf-8-sig"), path)
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{path} cannot be read ({first_line(error)}). Save it as 'CSV UTF-8'.") from error
+def read_labels_csv(path: Path, options: DataOptions) -> Dataset:
+    rows = read_rows(path, options)
     check_image_count(len(rows), str(path))
-
-    listed: dict[Path, _Row] = {}
+    parts: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
-        if not row.file or not row.label:
-            raise InputError(
-                f"Line {row.line} of {path} has no {'label' if row.file else 'file'}. Fill it in or delete it."
-            )
-        file = path.parent / row.file.replace("\\", "/")
-        if not file.is_file():
-            raise InputError(
-                f"Line {row.line} of {path} lists {row.file!r}, which does not exist. Paths start from the CSV's "
-                "folder."
-            )
-        if file in listed:
-            raise InputError(f"Lines {listed[file].line} and {row.line} of {path} both list {row.file!r}. Delete one.")
-        listed[file] = row
+        parts[row.part].append(row)
+    labelled = [part for part, own in parts.items() if any(row.label for row in own)] or list(parts)
+    for row in (row for part in labelled for row in parts[part] if not row.file or not row.label):
+        raise InputError(
+            f"Line {row.line} of {path} has no {'label' if row.file else 'file'}. Fill it in or delete it."
+        )
 
-    classes = map_classes((row.label for row in rows), order, str(path))
-    labels = classes.labels(row.label for row in rows)
-    given = {int(label): row.name for label, row in zip(labels, rows, strict=True) if row.name}
-    names = classes.names or tuple(given.get(label, str(label)) for label in range(labels.max() + 1))
-    split = Split.whole(PictureFiles.checked(list(listed)), labels, names)
+    # Numbers with names beside them are read as an array's are: --classes can then put the names in another order.
+    numbered = {class_number(row.label): row.name for row in rows if row.name}
+    has_names = bool(numbered) and None not in numbered
+    spellings = Counter(row.label for row in rows if row.label)
+    classes = map_classes(spellings, () if has_names else options.classes, str(path))
+    names = classes.names
+    if has_names:
+        names = tuple(numbered.get(label, str(label)) for label in range(max(classes.label_of.values()) + 1))
+
+    def read(part: str) -> Split:
+        source = PictureFiles.checked(_files(path, parts[part]), options.bit_depth)
+        return Split.whole(source, classes.labels(row.label for row in parts[part]), names)
+
     name = f"{path.resolve().parent.name}/{path.name}"
-    return Dataset(name, split, notes=(classes.note,), labels_from_names=classes.alphabetical)
+    dataset = from_parts(name, labelled, read, options, [part for part in parts if part not in labelled])
+    return replace(dataset, notes=(*dataset.notes, classes.note), labels_from_names=classes.alphabetical)
 
 
-def _rows(text: str, path: Path) -> list[_Row]:
-    """The rows under the header. The delimiter is the one that splits some early line into the columns we need."""
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        for cells in reader:
-            header = ["".join(filter(str.isalnum, cell.lower())) for cell in cells]
-            file, label, name = (
-                next((header.index(title) for title in titles if title in header), None)
-                for titles in (_FILE_COLUMNS, _LABEL_COLUMNS, _NAME_COLUMNS)
+def _files(table: Path, rows: list[Row]) -> list[Path]:
+    @cache
+    def index(folder: Path) -> dict[str, list[Path]]:
+        """Pictures by name and by stem, in either Unicode form."""
+        found = defaultdict(list)
+        for file in sorted(folder.iterdir()) if folder.is_dir() else ():
+            for key in (file.name, file.stem) if file.suffix.lower() in SUFFIXES else ():
+                found[unicodedata.normalize("NFC", key)].append(file)
+        return found
+
+    def matches(folder: Path, row: Row) -> list[Path]:
+        file = folder / row.file.replace("\\", "/")
+        return [file] if file.is_file() else index(file.parent).get(unicodedata.normalize("NFC", file.name), [])
+
+    folder = table.parent
+    if not matches(folder, rows[0]):
+        near = [inner for child in subfolders(folder) for inner in (child, *subfolders(child))]
+        folder = _picture_folder(table, [inner for inner in near if matches(inner, rows[0])], rows[0])
+    listed: dict[Path, Row] = {}
+    for row in rows:
+        where = f"Line {row.line} of {table} lists {row.file!r}"
+        if not (found := matches(folder, row)):
+            raise InputError(f"{where}, which does not exist in {folder}. Paths start from the CSV's folder.")
+        if len(found) > 1:
+            raise InputError(f"{where}, which could be {found[0].name} or {found[1].name}. Give the extension.")
+        if found[0] in listed:
+            raise InputError(
+                f"Lines {listed[found[0]].line} and {row.line} of {table} both list {row.file!r}. Delete one."
             )
-            if file is not None and label is not None:
-                if header.count(header[file]) > 1 or header.count(header[label]) > 1:
-                    raise InputError(f"{path} has two columns for the file or the label. Rename or delete one.")
-                rows = (
-                    _Row(reader.line_num, *(_cell(row, column) for column in (file, label, name))) for row in reader
-                )
-                return [row for row in rows if row.file or row.label]
-            if reader.line_num > _LINES_ABOVE_HEADER:
-                break
-    raise InputError(f"{path} has no header row with the columns file and label. Add one, such as 'file,label'.")
+        listed[found[0]] = row
+    return list(listed)
 
 
-def _cell(row: list[str], column: int | None) -> str:
-    return row[column].strip() if column is not None and column < len(row) else ""
+def _picture_folder(table: Path, folders: list[Path], row: Row) -> Path:
+    """Of the folders beside the table that hold its first picture. `train/0.png` and `test/0.png` often both exist."""
+    kind = split_kind(row.part) or split_kind(table.stem)
+    fitting = [folder for folder in folders if split_kind(str(folder.relative_to(table.parent))) == kind]
+    if len(folders := fitting or folders) > 1:
+        raise InputError(
+            f"Line {row.line} of {table} lists {row.file!r}, which is in both {folders[0]} and {folders[1]}. "
+            "Write the folder into the CSV, or move the CSV into it."
+        )
+    return folders[0] if folders else table.parent

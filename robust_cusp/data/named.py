@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from robust_cusp.data.array_files import read_npz
 from robust_cusp.data.arrays import ArrayImages
 from robust_cusp.data.idx import idx_files, read_idx_folder
-from robust_cusp.data.npz import read_npz
+from robust_cusp.data.options import DataOptions
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.storage import cache_folder
@@ -27,7 +28,7 @@ NAMED = {
 
 def embedded_sample() -> Dataset:
     folder = Path(__file__).parent / "sample"
-    test, train = (read_npz(folder / f"fashion-{part}.npz") for part in ("test", "train"))
+    test, train = (read_npz(folder / f"fashion-{part}.npz", DataOptions()).test for part in ("test", "train"))
     return Dataset("Fashion-MNIST sample", test, train, is_sample=True)
 
 
@@ -37,7 +38,7 @@ def read_named(name: str) -> Dataset:
     folder = root / subfolder
     # Our own reader takes IDX files that were recompressed, which torchvision's checksums turn down.
     if subfolder and len(idx_files(folder)) == 4:
-        return read_idx_folder(folder, name)
+        return read_idx_folder(folder, name, DataOptions())
 
     from torchvision import datasets
 
@@ -52,12 +53,12 @@ def read_named(name: str) -> Dataset:
             "or give --data the path of your own copy."
         ) from error
     if subfolder:
-        return read_idx_folder(folder, name)
+        return read_idx_folder(folder, name, DataOptions())
     return Dataset(name, _as_split(test, name), _as_split(train, name))
 
 
 def _as_split(loaded: Any, name: str) -> Split:
-    source = ArrayImages(loaded.data, name)
+    source = ArrayImages(loaded.data, name, DataOptions())
     if name == "svhn":
         return Split.whole(source, loaded.labels.astype(np.int64))
     labels, names = loaded.targets, loaded.classes

@@ -1,40 +1,57 @@
 """Picture files, decoded when they are needed."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
+from typing import IO, Any, Protocol
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from robust_cusp.data.limits import MAX_FILE_PIXELS, check_attacked_size
+from robust_cusp.data.pixels import DEEP_MODES, GREY_MODES, PixelScale, as_seen
 from robust_cusp.data.preprocessing import PreprocessedImages, Preprocessing, from_picture, without_needless_steps
 from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError, first_line
 
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+FORMAT_NAMES = "PNG, JPEG, TIFF, BMP, GIF, WebP, AVIF or PPM"
 # Naming the formats keeps Pillow from handing a mislabelled file to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
-_GREY_MODES = {"1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L"}
+# Pillow keeps only the high byte of 16-bit colour. Told the other byte order, it keeps the low one.
+_OTHER_BYTE = {
+    f"{mode};16{order}": f"{mode};16{other}" for mode in ("RGB", "RGBA", "RGBX") for order, other in ("BL", "LB", "NB")
+}
+
+
+class File(Protocol):
+    def open(self, mode: Any) -> IO[bytes]: ...
 
 
 @dataclass(frozen=True)
 class PictureFiles:
-    paths: list[Path]
+    paths: Sequence[File]
     channels: int
     steps: Preprocessing = field(default_factory=Preprocessing)
+    scale: PixelScale = field(default_factory=PixelScale)
+    """For the files with more than 8 bits a channel."""
+    owner: object = None
+    """Whatever must stay alive for the files to exist."""
 
     @classmethod
-    def checked(cls, paths: list[Path]) -> "PictureFiles":
+    def checked(cls, paths: Sequence[File], bit_depth: int | None = None) -> "PictureFiles":
         """Read every header now, so that a file that is too large or no picture stops the run at once."""
-        modes = set()
+        modes, deep = set(), []
         for path in paths:
             with _opened(path) as picture:
                 modes.add(picture.mode)
-        return cls(paths, 1 if modes <= _GREY_MODES else 3)
+                deep += [path] * _is_deep(picture)
+        files = cls(paths, 1 if modes <= GREY_MODES else 3)
+        if not deep:
+            return files
+        return replace(files, scale=PixelScale.of(map(_deep_values, deep), f"files such as {deep[0]}", bit_depth))
 
     @cached_property
     def shape(self) -> tuple[int, int, int]:
@@ -48,15 +65,18 @@ class PictureFiles:
             picture = self._prepared(self.paths[position])
             if (picture.height, picture.width) != self.shape[1:]:
                 raise InputError(
-                    f"{self.paths[position]} is {picture.height}x{picture.width}, but {self.paths[0].name} is "
+                    f"{self.paths[position]} is {picture.height}x{picture.width}, but {self.paths[0]} is "
                     f"{self.shape[1]}x{self.shape[2]}. Images are never resized unasked: "
                     "give the size that the model takes with --resize."
                 )
             images[row] = from_picture(picture)
         return images
 
-    def _prepared(self, path: Path) -> Image.Image:
-        return replace(self.steps, channels=self.steps.channels or self.channels).apply(decode(path))
+    def _prepared(self, path: File) -> Image.Image:
+        with _opened(path) as file:
+            deep = _is_deep(file)
+            picture = as_seen(Image.fromarray(self.scale.levels(_deep_values(path)).astype(np.uint8)) if deep else file)
+        return replace(self.steps, channels=self.steps.channels or self.channels).apply(picture)
 
 
 def preprocessed(split: Split, steps: Preprocessing) -> tuple[Split, Preprocessing]:
@@ -74,26 +94,37 @@ def preprocessed(split: Split, steps: Preprocessing) -> tuple[Split, Preprocessi
     return split, steps
 
 
-def decode(path: Path) -> Image.Image:
-    """The picture upright, at 8 bits a channel."""
-    with _opened(path) as file:
-        picture = ImageOps.exif_transpose(file)
-    if picture.mode == "F":
-        raise InputError(f"{path} holds floats, whose range is unknown. Save the images as an .npz with pixels 0 to 1.")
-    if picture.mode.startswith("I"):
-        # Pillow's own conversion clips 16-bit values at 255 instead of scaling them.
-        return Image.fromarray(np.rint(np.asarray(picture) / 257).clip(0, 255).astype(np.uint8))
-    return picture.convert("RGBA") if picture.mode == "P" else picture
+def _raw_mode(tile: Any) -> Any:
+    return tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args
+
+
+def _is_deep(picture: Any) -> bool:
+    return picture.mode in DEEP_MODES or any(str(_raw_mode(tile)) in _OTHER_BYTE for tile in picture.tile)
+
+
+def _deep_values(path: File) -> np.ndarray:
+    with _opened(path) as picture:
+        values = np.asarray(ImageOps.exif_transpose(picture))
+    if values.ndim == 2:
+        return values
+    with _opened(path) as picture:
+        others = (_OTHER_BYTE[_raw_mode(tile)] for tile in picture.tile)
+        picture.tile = [
+            tile._replace(args=(other, *tile.args[1:]) if isinstance(tile.args, tuple) else other)
+            for tile, other in zip(picture.tile, others, strict=True)
+        ]
+        return (values.astype(np.uint16) << 8 | np.asarray(ImageOps.exif_transpose(picture)))[..., :3]
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: File) -> Iterator[Any]:
     too_large = InputError(f"{path} has more than {MAX_FILE_PIXELS:,} pixels, the limit for one file. Shrink it.")
     Image.init()
     try:
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as picture,
+            path.open("rb") as file,
+            Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]) as picture,
         ):
             if picture.width * picture.height > MAX_FILE_PIXELS:
                 raise too_large
@@ -102,5 +133,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise
     except Image.DecompressionBombError as error:
         raise too_large from error
+    except Image.UnidentifiedImageError as error:
+        raise InputError(f"{path} cannot be read as a picture. Convert it to {FORMAT_NAMES}, or remove it.") from error
     except (OSError, SyntaxError, ValueError) as error:
         raise InputError(f"{path} cannot be read as a picture ({first_line(error)}). Replace or remove it.") from error

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from robust_cusp.data.limits import MAX_FILE_PIXELS, check_attacked_size
+from robust_cusp.data.pixels import as_seen
 from robust_cusp.data.split import ImageSource
 from robust_cusp.errors import InputError
 
@@ -39,28 +40,57 @@ class Preprocessing:
 
     def apply(self, picture: Image.Image) -> Image.Image:
         if self.channels:
-            picture = picture.convert("L" if self.channels == 1 else "RGB")
+            picture = (as_seen(picture) if picture.has_transparency_data else picture).convert(
+                "L" if self.channels == 1 else "RGB"
+            )
         if self.resize:
-            if isinstance(self.resize, int):
-                height, width = (self.resize * side // min(picture.size) for side in picture.size[::-1])
-            else:
-                height, width = self.resize
+            height, width = self._resized(picture.height, picture.width)
             if height * width > MAX_FILE_PIXELS:
                 raise InputError(
                     f"Resizing a {picture.height}x{picture.width} image would give {height}x{width} pixels, past the "
                     f"limit of {MAX_FILE_PIXELS:,}. Give --resize as HEIGHTxWIDTH."
                 )
             picture = picture.resize((width, height), Image.Resampling[self.interpolation.upper()])
-        if self.crop:
-            height, width = self.crop
-            if height > picture.height or width > picture.width:
-                raise InputError(
-                    f"A {height}x{width} crop does not fit in a {picture.height}x{picture.width} image. "
-                    "Give a smaller --crop or a larger --resize."
-                )
-            top, left = round((picture.height - height) / 2), round((picture.width - width) / 2)
-            picture = picture.crop((left, top, left + width, top + height))
-        return picture
+        return self._cropped(picture, *self.crop) if self.crop else picture
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        if isinstance(self.resize, int):
+            return self.resize * height // min(height, width), self.resize * width // min(height, width)
+        return self.resize or (height, width)
+
+    def _cropped(self, picture: Image.Image, height: int, width: int) -> Image.Image:
+        if height > picture.height or width > picture.width:
+            raise InputError(
+                f"A {height}x{width} crop does not fit in a {picture.height}x{picture.width} image. "
+                "Give a smaller --crop or a larger --resize."
+            )
+        top, left = round((picture.height - height) / 2), round((picture.width - width) / 2)
+        return picture.crop((left, top, left + width, top + height))
+
+
+@dataclass(frozen=True)
+class PaddedPreprocessing(Preprocessing):
+    """As timm does it: an image that is smaller than the crop gets a border."""
+
+    fit: str | None = None
+    """With "inside" or "around", it keeps its proportions and just fits so to `resize`."""
+    border: tuple[int, ...] = (0, 0, 0)
+
+    def describe(self) -> str:
+        steps = super().describe()
+        return steps.replace("resized to", f"fitted {self.fit}") + " or padded" if self.fit else steps
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        if not self.fit or not isinstance(self.resize, tuple):
+            return super()._resized(height, width)
+        ratio = (max if self.fit == "inside" else min)(height / self.resize[0], width / self.resize[1])
+        return max(1, round(height / ratio)), max(1, round(width / ratio))
+
+    def _cropped(self, picture: Image.Image, height: int, width: int) -> Image.Image:
+        across, down = max(0, width - picture.width), max(0, height - picture.height)
+        sides = (across // 2, down // 2, across - across // 2, down - down // 2)
+        colour = self.border if picture.mode == "RGB" and len(self.border) == 3 else self.border[0]
+        return super()._cropped(ImageOps.expand(picture, sides, colour), height, width)
 
 
 def to_picture(image: np.ndarray) -> Image.Image:

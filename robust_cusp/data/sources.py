@@ -1,57 +1,98 @@
 """What `--data` means."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from robust_cusp.data.folders import read_class_folders
+from robust_cusp.data.array_files import read_npy, read_npz
+from robust_cusp.data.classes import new_labels
+from robust_cusp.data.folders import read_class_folders, subfolders, unwrapped, visible
 from robust_cusp.data.idx import idx_files, read_idx_folder
 from robust_cusp.data.labels_csv import read_labels_csv
 from robust_cusp.data.named import NAMED, embedded_sample, read_named
-from robust_cusp.data.npz import read_npz
-from robust_cusp.data.split import Dataset, padded_names
+from robust_cusp.data.names import paired_names, split_kind
+from robust_cusp.data.options import DataOptions
+from robust_cusp.data.parquet import parquet_files, read_parquet
+from robust_cusp.data.parts import from_parts
+from robust_cusp.data.pictures import PictureFiles
+from robust_cusp.data.split import Dataset, Split, padded_names
+from robust_cusp.data.zipped import Unpacked
 from robust_cusp.errors import InputError, unknown_name
 
 
-def load_dataset(spec: str | None, classes: tuple[str, ...] = (), layout: str | None = None) -> Dataset:
-    """`classes` names the model's outputs in order. Both splits come back with one list of class names."""
-    dataset = embedded_sample() if spec is None else _read(spec, classes, layout)
+def load_dataset(spec: str | None, classes: tuple[str, ...] = (), **given: object) -> Dataset:
+    """`given` are the other `DataOptions`. Both splits come back with one list of class names."""
+    options = DataOptions(classes, **given)  # type: ignore[arg-type]
+    dataset = _chosen(embedded_sample(), options) if spec is None else _read(spec, options)
     own_names = max((split.class_names for split in (dataset.test, dataset.train) if split), key=len)
-    if classes and len(classes) < len(own_names):
-        raise InputError(
-            f"{dataset.name} has {len(own_names)} classes, but only {len(classes)} are named. Name them all."
-        )
-    names = padded_names(classes or own_names, len(own_names))
-    # If the data names its classes and the user lists those very names, the list is a new order, not new names.
-    reordered = set(own_names) <= set(classes)
-    label_of = np.array([classes.index(name) if reordered else label for label, name in enumerate(own_names)])
-    train = dataset.train and replace(dataset.train, labels=label_of[dataset.train.labels], class_names=names)
-    return replace(
-        dataset, test=replace(dataset.test, labels=label_of[dataset.test.labels], class_names=names), train=train
-    )
+    present = {int(label) for split in (dataset.test, dataset.train) if split for label in set(split.labels)}
+    label_of = new_labels(own_names, present, classes, dataset.name)
+    names = classes or padded_names(own_names, len(own_names))
+    return _with_splits(dataset, lambda split: replace(split, labels=label_of[split.labels], class_names=names))
 
 
-def _read(spec: str, classes: tuple[str, ...], layout: str | None) -> Dataset:
+def _with_splits(dataset: Dataset, change: Callable[[Split], Split]) -> Dataset:
+    return replace(dataset, test=change(dataset.test), train=dataset.train and change(dataset.train))
+
+
+def _chosen(dataset: Dataset, options: DataOptions) -> Dataset:
+    """For data that comes as test and training images already."""
+    if not options.split:
+        return dataset
+    parts = {"test": dataset.test} | ({"train": dataset.train} if dataset.train else {})
+    return replace(from_parts(dataset.name, parts, parts.__getitem__, options), is_sample=dataset.is_sample)
+
+
+def _read_zip(path: Path, options: DataOptions) -> Dataset:
+    unpacked = Unpacked(path, options.encoding)
+
+    def owning(split: Split) -> Split:
+        source = split.source
+        return replace(split, source=replace(source, owner=unpacked)) if isinstance(source, PictureFiles) else split
+
+    return replace(_with_splits(_read_folder(unpacked.folder, options), owning), name=path.name)
+
+
+def _read_folder(folder: Path, options: DataOptions) -> Dataset:
+    only = subfolders(folder) if len(visible(folder)) == 1 else []
+    for place in (folder, unwrapped(folder), *only):
+        if idx_files(place):
+            return read_idx_folder(place, folder.resolve().name, options)
+        if table := next((file for file in place.iterdir() if file.name.lower() == "labels.csv"), None):
+            return read_labels_csv(table, options)
+        if paired_names(file.stem for file in place.glob("*.npy")):
+            return read_npy(place, options)
+    return read_parquet(folder, options) if parquet_files(folder) else read_class_folders(folder, options)
+
+
+_READERS = {
+    ".npz": read_npz,
+    ".npy": read_npy,
+    ".csv": read_labels_csv,
+    ".tsv": read_labels_csv,
+    ".parquet": read_parquet,
+    ".zip": _read_zip,
+}
+
+
+def _read(spec: str, options: DataOptions) -> Dataset:
     path = Path(spec).expanduser()
-    pair = [Path(f"{path}-{part}.npz") for part in ("test", "train")]
-    if pair[0].is_file() and pair[1].is_file():
-        return Dataset(path.name, read_npz(pair[0], layout), read_npz(pair[1], layout))
-    if path.is_dir():
-        if idx_files(path):
-            return read_idx_folder(path, path.resolve().name)
-        table = next((file for file in path.iterdir() if file.name.lower() == "labels.csv"), None)
-        return read_labels_csv(table, classes) if table else read_class_folders(path, classes)
-    if path.is_file():
-        if path.suffix.lower() == ".npz":
-            return Dataset(path.name, read_npz(path, layout))
-        if path.suffix.lower() in (".csv", ".tsv"):
-            return read_labels_csv(path, classes)
-        raise InputError(f"{path} is not an .npz or a .csv. Give one of those, or a folder of IDX files or classes.")
+    pair = {part: Path(f"{path}-{part}.npz") for part in ("test", "train")}
+    if all(file.is_file() for file in pair.values()):
+        whole = replace(options, split=None)
+        return from_parts(path.name, pair, lambda part: read_npz(pair[part], whole).test, options)
+    if path.exists():
+        reader = _read_folder if path.is_dir() else _READERS.get(path.suffix.lower())
+        if reader is None:
+            raise InputError(f"{path} is in no format that is read here. Give a folder, or {', '.join(_READERS)}.")
+        dataset = reader(path, options)
+        if split_kind(path.resolve().stem) == "train" and dataset.train is None:
+            return replace(dataset, notes=(*dataset.notes, f"By its name, {path.name} holds training images."))
+        return dataset
     if spec.lower() in NAMED:
-        return read_named(spec.lower())
-    if any(file.exists() for file in pair):
-        present, absent = sorted(pair, key=lambda file: not file.exists())
+        return _chosen(read_named(spec.lower()), options)
+    if any(file.exists() for file in pair.values()):
+        present, absent = sorted(pair.values(), key=lambda file: not file.exists())
         raise InputError(f"{present} is there, but {absent} is not. Add it, or give --data {present}.")
     if path.suffix or len(path.parts) > 1:
         raise InputError(f"The data {spec!r} does not exist. Check the path, which starts from the current folder.")

@@ -87,6 +87,8 @@ class Dataset:
     labels_from_names: bool = False
     """The labels are the alphabetical order of class names, which only a guess ties to a model's outputs."""
     is_sample: bool = False
+    only_training: str | None = None
+    """The name of the part in `test`, if the data calls it a training part and the user did not ask for it."""
 
 
 def padded_names(names: tuple[str, ...], classes: int) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import count, pairwise
@@ -98,9 +98,9 @@ def changed_since(
 
 @contextmanager
 def _prepared(candidates: Sequence[Candidate], settings: SweepSettings, place: Workplace) -> Iterator[list[Subject]]:
-    with true_float32(place.device), torch.inference_mode(False):
+    with true_float32(place.device), torch.inference_mode(False), ExitStack() as loans:
         with private_randomness(settings.seed, place.device):
-            subjects = [prepare(candidate, settings, place.device, place.batch_size) for candidate in candidates]
+            subjects = [prepare(candidate, settings, place.device, place.batch_size, loans) for candidate in candidates]
         for name in set(settings.scores) - {"all"} - {name for subject in subjects for name in subject.scores}:
             raise InputError(
                 f"None of these models has the score {name}. CUSP and Dirichlet scores need such a model, and scores "

@@ -6,51 +6,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from robust_cusp.data.pictures import preprocessed
-from robust_cusp.data.preprocessing import Preprocessing
+from robust_cusp.data.classes import imagenet_labels, places
 from robust_cusp.data.split import Dataset, Split, padded_names
-from robust_cusp.errors import InputError, first_line
+from robust_cusp.errors import InputError
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.loading import LoadedModel
-from robust_cusp.models.logits import absent_classes, constant_classes, rounding_scale
+from robust_cusp.models.logits import absent_classes, constant_classes, rounding_scale, typical_spread
 from robust_cusp.models.output import Output
 from robust_cusp.models.squashing import SquashRecorder
 
 _PROBED = 8
 ABOVE_CHANCE = 0.25
 """By default a model must get this share of the way from chance to 100%."""
-_TELLING_GAIN = 0.15
+# As a share of the logits' spread: more than rounding to int8 explains.
+_BATCH_ROUNDING = 0.25
 
 
 def first_images(split: Split, device: torch.device, count: int = _PROBED) -> Tensor:
     return torch.from_numpy(next(split[:count].chunks()).images()).to(device)
-
-
-def fitted_to(model: LoadedModel, classifier: Classifier, split: Split) -> tuple[Split, Preprocessing]:
-    """The images as this model takes them. Grey and RGB are converted if need be; sizes never are unless asked."""
-    own = model.preprocessing.channels or preprocessed(split[:1], model.preprocessing)[0].shape[0]
-    failures = []
-    for channels in [own] if model.preprocessing.channels or own not in (1, 3) else [own, 4 - own]:
-        if {len(model.mean), len(model.std)} - {0, 1, channels}:
-            failures.append(
-                f"--mean and --std have {len(model.mean)} and {len(model.std)} values for {channels} channel(s)"
-            )
-            continue
-        seen, steps = preprocessed(split, replace(model.preprocessing, channels=channels))
-        try:
-            with torch.no_grad():
-                classifier(first_images(seen, classifier.device, 2))
-            return seen, steps
-        except InputError:
-            raise
-        except Exception as error:
-            failures.append(f"on images of shape {seen.shape} it raised {first_line(error)}")
-    raise InputError(
-        f"The model {model.name!r} cannot take these images: {failures[0]}. It must accept float32 batches of shape "
-        "(N, C, H, W). If it needs another size, give that with --resize."
-    )
 
 
 def inspect_output(classifier: Classifier, images: Tensor, name: str) -> Output:
@@ -86,15 +61,23 @@ def inspect_output(classifier: Classifier, images: Tensor, name: str) -> Output:
         classifier.is_random = any(differs(classifier(images).logits, output.logits, 1e-5) for _ in range(2))
         beside_others = classifier(torch.cat([images[:1], 1 - images])).logits[:1]
         if not classifier.is_random and differs(beside_others, output.logits[:1], 5e-3):
-            raise InputError(
-                f"What the model {name!r} says about an image depends on the others in its batch, as with batch norm "
-                "fixed in training mode. Call model.eval() before exporting it, and keep running statistics."
-            )
+            moved = (beside_others - output.logits[:1]).nan_to_num(0, 0, 0).abs().max()
+            if moved > _BATCH_ROUNDING * typical_spread(output.logits) or _uses_batch_statistics(classifier.module):
+                raise InputError(
+                    f"What the model {name!r} says about an image depends on the others in its batch, as with batch "
+                    "norm fixed in training mode. Call model.eval() before exporting it, and keep running statistics."
+                )
+            classifier.one_at_a_time = True
         noise = torch.rand_like(images)
         varied = torch.cat([classifier(batch).ranking for batch in (images, 1 - images, noise, noise.round())])
         absent = absent_classes(varied)
         classifier.constant, classifier.absent = constant_classes(varied) | absent, absent if absent.any() else None
     return output
+
+
+def _uses_batch_statistics(module: nn.Module) -> bool:
+    norms = (layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm))
+    return any(norm.training or norm.running_mean is None for norm in norms)
 
 
 def _ranks_as(squashed: Tensor, logits: Tensor) -> bool:
@@ -119,9 +102,13 @@ def _stays_in_unit_range(classifier: Classifier, images: Tensor) -> bool:
 
 def with_model_classes(split: Split, dataset: Dataset, model: LoadedModel, classes: int, named_by_user: bool) -> Split:
     names = split.class_names
-    if dataset.labels_from_names and model.class_names and set(names) <= set(model.class_names):
-        labels = np.array([model.class_names.index(name) for name in names])[split.labels]
+    if dataset.labels_from_names and len(found := places(names, model.class_names)) == len(names):
+        labels = np.array([found[name] for name in names])[split.labels]
         return replace(split, labels=labels, class_names=model.class_names)
+    if dataset.labels_from_names and classes == 1000 and (numbers := imagenet_labels(names)):
+        known = dict(zip(numbers, names, strict=True))
+        names = model.class_names or tuple(known.get(label, str(label)) for label in range(classes))
+        return replace(split, labels=np.array(numbers)[split.labels], class_names=names)
     if (dataset.labels_from_names or named_by_user) and len(names) != classes:
         raise InputError(
             f"The model {model.name!r} has {classes} outputs, but {len(names)} classes are named, so it is unclear "
@@ -131,7 +118,12 @@ def with_model_classes(split: Split, dataset: Dataset, model: LoadedModel, class
     if split.labels.max() >= classes:
         raise InputError(
             f"The data has the label {split.labels.max()}, but the model {model.name!r} has only {classes} outputs, "
-            f"0 to {classes - 1}. Labels count from 0; check them, and that this is the right model."
+            f"0 to {classes - 1}. "
+            + (
+                "The labels seem to count from 1: make each one lower, or list them in order with --classes."
+                if split.labels.min() >= 1 and split.labels.max() == classes
+                else "Check that this is the right model, and, if it has several outputs, the right --output."
+            )
         )
     names = padded_names(names, classes)[:classes]
     if len(model.class_names) == classes and not named_by_user:
@@ -142,7 +134,7 @@ def with_model_classes(split: Split, dataset: Dataset, model: LoadedModel, class
     return replace(split, class_names=names)
 
 
-def _well_above(chance: float) -> float:
+def well_above(chance: float) -> float:
     return chance + ABOVE_CHANCE * (1 - chance)
 
 
@@ -152,48 +144,4 @@ def near_chance(training: Mapping[str, Any]) -> str | None:
     recalls = list(training["validation_recall"].values())
     accuracy, chance = float(np.mean(recalls)), 1 / len(recalls)
     seen = f"Its mean recall on validation images is {accuracy:.1%}, where chance is {chance:.1%}."
-    return seen if accuracy < _well_above(chance) else None
-
-
-def require_sound_accuracy(
-    name: str, classifier: Classifier, split: Split, predictions: np.ndarray, limit: float | None
-) -> None:
-    absent = 0 if classifier.absent is None else int(classifier.absent.sum())
-    accuracy, chance = float((predictions == split.labels).mean()), 1 / (len(split.class_names) - absent)
-    lowest = _well_above(chance) if limit is None else limit
-    constant = limit is None and len(split) >= 20 and len(set(predictions)) == 1 < len(set(split.labels))
-    hint = _better_scaling(classifier, split) if limit is None or accuracy < lowest else None
-    if accuracy < lowest or constant or hint:
-        why = hint or ("it gives every image the same class" if constant else f"the limit is {lowest:.1%}")
-        raise InputError(
-            f"The model {name!r} gets only {accuracy:.1%} of the clean images right (chance is {chance:.1%}, and "
-            f"{why}), "
-            "so attacking it would say nothing. Likely causes: missing or wrong --mean and --std, classes in another "
-            "order (--classes), missing --weights, or another image size (--resize). "
-            "If the accuracy is as expected, lower --min-clean-accuracy."
-        )
-
-
-def _better_scaling(classifier: Classifier, split: Split) -> str | None:
-    """A model that lacks its normalisation can stay well above chance. It gives itself away by liking other scales."""
-    part = next(split.stratified(200, seed=0).chunks())
-    images, labels = (
-        torch.from_numpy(part.images()).to(classifier.device),
-        torch.from_numpy(part.labels).to(classifier.device),
-    )
-
-    def right(images: Tensor) -> Tensor:
-        return torch.cat(classifier.judged(images, lambda output: output.prediction)) == labels
-
-    plain = right(images)
-    standard = (images - images.mean(dim=(0, 2, 3), keepdim=True)) / images.std(dim=(0, 2, 3), keepdim=True).clamp_min(
-        1e-3
-    )
-    for change, scaled in (("standardised", standard), ("from 0 to 255", images * 255)):
-        try:
-            gained = int(right(scaled).sum() - plain.sum()) if plain.float().mean() < 1 - _TELLING_GAIN else 0
-        except Exception:  # the model checks its input's range, so it does want 0 to 1
-            return None
-        if gained >= max(8, _TELLING_GAIN * len(part)):
-            return f"with pixels {change} it gets {100 * gained / len(part):.0f} points more"
-    return None
+    return seen if accuracy < well_above(chance) else None

@@ -1,13 +1,14 @@
 """A model made ready for a sweep: checked, with its images, its scores and their alarm thresholds."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from robust_cusp.attacks.judge import Judge
@@ -16,11 +17,14 @@ from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.evaluation.checks import Check
 from robust_cusp.experiments import preflight
+from robust_cusp.experiments.input_form import fitted_to
+from robust_cusp.experiments.suspects import Setting, require_one_head, require_sound_accuracy
 from robust_cusp.hardware import is_device_fault
 from robust_cusp.metrics import FALSE_ALARM_RATE, FEWEST_FOR_A_THRESHOLD, alarm_threshold, share
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.loading import LoadedModel
 from robust_cusp.models.output import Output, Score
+from robust_cusp.models.reading import NAMED_LOGITS, heads_in
 from robust_cusp.models.saving import weights_hash
 from robust_cusp.scores.catalogue import Catalogue
 from robust_cusp.scores.direct import direct_scores
@@ -85,15 +89,16 @@ def scored(judge: Judge, split: Split) -> tuple[np.ndarray, dict[str, np.ndarray
     return np.concatenate(predictions), {name: np.concatenate([part[name] for part in scores]) for name in judge.scores}
 
 
-def prepare(candidate: Candidate, settings: SweepSettings, device: torch.device, batch_size: int | None) -> Subject:
+def prepare(
+    candidate: Candidate, settings: SweepSettings, device: torch.device, batch_size: int | None, loans: ExitStack
+) -> Subject:
+    """The model is the user's own object. It is as they left it once `loans` has closed."""
     model = candidate.model
-    try:
-        classifier = Classifier(model.on_pixels(device), device, batch_size)
-    except (TypeError, RuntimeError) as error:
-        raise InputError(
-            f"The model {model.name} cannot be copied to {device} ({first_line(error)}). It must support copy.deepcopy."
-        ) from error
-    whole, steps = preflight.fitted_to(model, classifier, candidate.dataset.test)
+    weights_sha256, had_dropout = (
+        weights_hash(model.module),
+        not getattr(model.module, "training", False) and _drops_out(model.module),
+    )
+    classifier, whole, steps = fitted_to(model, candidate.dataset.test, device, batch_size, loans)
     sample = preflight.inspect_output(classifier, preflight.first_images(whole, device), model.name)
     whole = preflight.with_model_classes(
         whole, candidate.dataset, model, sample.logits.shape[1], candidate.classes_named
@@ -120,8 +125,18 @@ def prepare(candidate: Candidate, settings: SweepSettings, device: torch.device,
         )
     judge = Judge(classifier, scores)
     predictions, clean_scores = scored(judge, split)
+    setting = Setting(model, classifier, split, steps, candidate.dataset.test)
+    notes, outputs = list(model.notes), list(heads_in(sample.raw, len(sample.logits)))
+    if len(outputs) > 1:
+        if model.output is None and classifier.output not in NAMED_LOGITS:
+            require_one_head(setting, predictions)
+        notes.append(f"Of its outputs {', '.join(outputs[:8])}, the logits are read from {classifier.output}.")
     if not candidate.just_trained or settings.min_clean_accuracy is not None:
-        preflight.require_sound_accuracy(model.name, classifier, split, predictions, settings.min_clean_accuracy)
+        require_sound_accuracy(setting, predictions, settings.min_clean_accuracy)
+    if classifier.one_at_a_time:
+        notes.append("It is given one image at a time, since it takes no batch or scales by the batch.")
+    if had_dropout and not _drops_out(model.module):
+        notes.append("It came with dropout on, which its eval() turns off. To keep it on, override train().")
 
     thresholds, floors = _alarm_levels(
         clean_scores, scored(judge, validation)[1] if validation else None, settings.seed
@@ -129,11 +144,12 @@ def prepare(candidate: Candidate, settings: SweepSettings, device: torch.device,
     facts = {
         "name": model.name,
         "source": model.source,
-        "weights_sha256": weights_hash(model.module),
+        "weights_sha256": weights_sha256,
+        "notes": notes,
         "code_sha256": model.code_sha256,
         "data_sha256": split.fingerprint,
         "image_shape": list(split.shape),
-        "preprocessing": steps.describe(),
+        "preprocessing": steps.describe() + ", then red and blue swapped" * model.bgr,
         "mean": list(model.mean),
         "std": list(model.std),
         "class_names": list(split.class_names),
@@ -156,6 +172,10 @@ def prepare(candidate: Candidate, settings: SweepSettings, device: torch.device,
     return Subject(
         model.name, classifier, split, scores, targets, predictions, clean_scores, thresholds, floors, facts, checks
     )
+
+
+def _drops_out(module: nn.Module) -> bool:
+    return any(isinstance(layer, nn.modules.dropout._DropoutNd) and layer.training for layer in module.modules())
 
 
 def _threshold_checks(score: str, images: int, flagged: np.ndarray) -> list[Check]:

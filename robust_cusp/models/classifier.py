@@ -1,20 +1,23 @@
 """The one wrapper through which any model is evaluated."""
 
-import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 from robust_cusp.errors import InputError
 from robust_cusp.hardware import is_out_of_memory
 from robust_cusp.models.batch_size import default_batch_size
+from robust_cusp.models.borrowing import put_in_eval_mode
 from robust_cusp.models.network import Network
 from robust_cusp.models.output import Output
+from robust_cusp.models.reading import as_output, choose_output, joined
 from robust_cusp.models.squashing import SquashRecorder
 
 T = TypeVar("T")
@@ -40,16 +43,28 @@ class Tally:
 
 
 class Classifier:
-    """A private float32 copy of a module, frozen and in eval mode, whose output is read as logits."""
+    """A module, frozen and in eval mode, whose output is read as logits. This changes the module: see `borrowed`."""
 
-    def __init__(self, module: nn.Module, device: torch.device, batch_size: int | None = None) -> None:
-        self.module = _private_copy(module).to(device).float().requires_grad_(False)
-        # Exported programs refuse eval(), and some modules override train() to keep dropout on.
-        for submodule in self.module.modules():
-            submodule.training = False
+    def __init__(
+        self,
+        module: nn.Module,
+        device: torch.device,
+        batch_size: int | None = None,
+        output: str | None = None,
+        as_float32: bool = True,
+    ) -> None:
+        self.module = module.to(device, torch.float32 if as_float32 else None)
+        for weight in module.parameters():
+            weight.requires_grad_(False)
+        put_in_eval_mode(module)
         if isinstance(self.module, Network):  # the same arithmetic, faster; users' models may rely on the usual layout
             self.module.to(memory_format=torch.channels_last)
         self.device, self.batch_size = device, batch_size
+        self.wanted_output = output
+        self.output: str | None = None
+        """Which of the module's tensors holds the logits, once it has been called."""
+        self.one_at_a_time = any(".quantized.dynamic" in type(layer).__module__ for layer in module.modules())
+        """It takes no batches, or, like dynamic int8, scales each by its largest value."""
         self.gives_probabilities = False
         self.hides_logits = False
         """It works on after a softmax or sigmoid, whose input is then what attacks should climb."""
@@ -68,23 +83,29 @@ class Classifier:
 
     def __call__(self, images: Tensor, module: Callable[[Tensor], Any] | None = None) -> Output:
         """One pass of one batch, through the model or through a faster stand-in for it."""
+        if self.one_at_a_time and len(images) > 1:
+            return joined([self(image, module) for image in images.split(1)])
         self.tally.forward += len(images)
-        # A copy, because some models normalise their input in place.
-        inputs = images.clone(memory_format=torch.contiguous_format)
-        if not (self.gives_probabilities or self.hides_logits):
-            return _as_output((module or self.module)(inputs), images)
-        with SquashRecorder() as recorder:
-            raw = (module or self.module)(inputs)
-        if self.hides_logits:
-            return replace(_as_output(raw, images), evidence=recorder.before)
-        return _as_output(raw, images, recorder.logarithm)
+        recorder = SquashRecorder()
+        with recorder if self.gives_probabilities or self.hides_logits else nullcontext():
+            # A copy, because some models normalise their input in place.
+            raw = (self.module if module is None else module)(images.clone(memory_format=torch.contiguous_format))
+        if self.output is None:
+            self.output = choose_output(raw, len(images), self.wanted_output)
+        output = as_output(raw, self.output, images, recorder.logarithm if self.gives_probabilities else None)
+        return replace(output, evidence=recorder.before) if self.hides_logits else output
 
     def averaged(self, images: Tensor, draws: int, module: Callable[[Tensor], Any] | None = None) -> Output:
         """The mean output over repeated passes; `assumed` is the most frequent prediction."""
         output = self(images.repeat(draws, 1, 1, 1), module)
         votes = functional.one_hot(output.prediction.view(draws, -1), output.logits.shape[1]).sum(dim=0)
-        mean = output.map(lambda rows: rows.unflatten(0, (draws, -1)).float().mean(dim=0))
-        return replace(mean, assumed=votes.argmax(dim=1), images=images)
+
+        def mean(rows: Tensor) -> Tensor:
+            has_rows = rows.shape[:1] == (draws * len(images),)
+            return rows.unflatten(0, (draws, -1)).float().mean(dim=0) if has_rows else rows
+
+        raw = tree_map_only(Tensor, mean, output.raw)
+        return replace(output.map(mean), assumed=votes.argmax(dim=1), images=images, raw=raw)
 
     def judged(self, images: Tensor, read: Callable[[Output], T]) -> list[T]:
         """`read` of each batch's output from the unmodified model. A random model is judged by majority."""
@@ -120,43 +141,3 @@ class Classifier:
                 f"One image does not fit in the memory of {self.device}. Use another --device, or a smaller --resize."
             ) from error
         self.batch_size = size * draws // 2
-
-
-def _private_copy(module: nn.Module) -> nn.Module:
-    # deepcopy refuses computed tensors, such as those that weight_norm leaves on a layer.
-    attributes = (value for submodule in module.modules() for value in vars(submodule).values())
-    computed = {
-        id(value): value.detach().clone() for value in attributes if isinstance(value, Tensor) and not value.is_leaf
-    }
-    return copy.deepcopy(module, computed)
-
-
-def _as_output(raw: Any, images: Tensor, logarithm: Callable[[Tensor], Tensor] | None = None) -> Output:
-    if isinstance(raw, Output):
-        return replace(raw, images=images)
-    logits = raw
-    if isinstance(raw, Mapping):
-        logits = raw.get("logits")
-    elif hasattr(raw, "logits"):
-        logits = raw.logits
-    elif isinstance(raw, Sequence) and raw:
-        logits = raw[0]
-    if not isinstance(logits, Tensor) or not logits.is_floating_point():
-        kind = logits.dtype if isinstance(logits, Tensor) else type(raw).__name__
-        raise InputError(
-            f"The model returned {kind}. It must return a float tensor of logits, a tuple that starts with one, "
-            "or something with .logits."
-        )
-    shape = tuple(logits.shape)
-    if logarithm is not None:
-        logits = logarithm(logits)
-    if len(images) == 1 and logits.ndim < 2:  # the model ends in squeeze()
-        logits = logits.reshape(1, -1)
-    if logits.ndim == 0 or len(logits) != len(images) or math.prod(logits.shape[2:]) != 1:
-        raise InputError(
-            f"For {len(images)} images the model returned shape {shape}. It must return one row of logits an image."
-        )
-    logits = logits.reshape(len(images), -1).float()
-    if logits.shape[1] == 1:
-        logits = functional.pad(logits, (1, 0))
-    return Output(logits, images=images, raw=raw)

@@ -1,7 +1,8 @@
-"""Programs saved by `torch.export.save`."""
+"""Programs saved by `torch.export.save` or `torch.jit.save`."""
 
 import logging
 import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -34,9 +35,22 @@ class AnyBatchSize(nn.Module):
         return tree_map(lambda *parts: torch.cat(parts), *(run(batch) for batch in images.split(self.most)))
 
 
-def load_exported(path: Path, trusted: bool) -> nn.Module:
+def _require_trust(path: Path, trusted: bool) -> None:
     if not trusted:
         raise InputError(f"{path} can hold pickled code, which loading would run. If you trust it, add --trust-model.")
+
+
+def load_torchscript(path: Path, trusted: bool) -> nn.Module:
+    _require_trust(path, trusted)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return torch.jit.load(path, map_location="cpu")
+    except Exception as error:
+        raise InputError(f"{path} cannot be loaded as TorchScript ({first_line(error)}). Save it again.") from error
+
+
+def load_exported(path: Path, trusted: bool) -> nn.Module:
+    _require_trust(path, trusted)
     # torch logs a traceback for a damaged file before it raises.
     logger = logging.getLogger("torch.export")
     disabled, logger.disabled = logger.disabled, True

@@ -68,6 +68,11 @@ class ConfidenceNetwork(nn.Module):
         return (log_odds + self.layers(hidden)).squeeze(1)
 
 
+class SwapRedAndBlue(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        return images.flip(1)
+
+
 class Normalise(nn.Module):
     mean: Tensor
     std: Tensor

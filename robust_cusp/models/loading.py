@@ -10,8 +10,9 @@ from torch import nn
 
 from robust_cusp.data.preprocessing import Preprocessing
 from robust_cusp.errors import InputError, first_line
-from robust_cusp.models.exported import AnyBatchSize, load_exported
-from robust_cusp.models.heads import Normalise
+from robust_cusp.models.checkpoints import is_torchscript
+from robust_cusp.models.exported import AnyBatchSize, load_exported, load_torchscript
+from robust_cusp.models.heads import Normalise, SwapRedAndBlue
 from robust_cusp.models.hubs import load_from_hub
 from robust_cusp.models.saving import SavedModel, load_model
 from robust_cusp.models.user_code import import_function
@@ -33,6 +34,10 @@ class LoadedModel:
     code_sha256: str | None = None
     training: dict[str, Any] | None = None
     """Known only for models that we trained."""
+    bgr: bool = False
+    output: str | None = None
+    notes: tuple[str, ...] = ()
+    """What loading it decided, for the report."""
 
     def __post_init__(self) -> None:
         if bool(self.mean) != bool(self.std):
@@ -55,21 +60,24 @@ class LoadedModel:
         """The model with its normalisation inside, so that epsilon is measured in pixels."""
         if isinstance(self.module, AnyBatchSize):
             self.module.move_to(device)
-        if not self.mean:
-            return self.module
-        return nn.Sequential(Normalise(torch.tensor(self.mean), torch.tensor(self.std)), self.module)
+        layers: list[nn.Module] = [SwapRedAndBlue()] * self.bgr
+        layers += [Normalise(torch.tensor(self.mean), torch.tensor(self.std))] if self.mean else []
+        return nn.Sequential(*layers, self.module) if layers else self.module
 
 
 def holds_its_weights(spec: str) -> bool:
-    return spec.lower().endswith(".pt2") or Path(spec).expanduser().is_dir()
+    path = Path(spec).expanduser()
+    return spec.lower().endswith(".pt2") or path.is_dir() or is_torchscript(path)
 
 
-def load_spec(spec: str, weights_file: Path | None = None, trusted: bool = False) -> LoadedModel:
+def load_spec(
+    spec: str, weights_file: Path | None = None, trusted: bool = False, weights_key: str | None = None
+) -> LoadedModel:
     path = Path(spec).expanduser()
     if path.is_dir():
         return LoadedModel.from_saved(path.resolve().name, spec, load_model(path))
-    if spec.lower().endswith(".pt2") and path.is_file():
-        module = load_exported(path, trusted)
+    if holds_its_weights(spec) and path.is_file():
+        module = (load_exported if spec.lower().endswith(".pt2") else load_torchscript)(path, trusted)
         with path.open("rb") as file:
             return LoadedModel(path.stem, spec, module, code_sha256=hashlib.file_digest(file, "sha256").hexdigest())
     prefix, colon, name = spec.partition(":")
@@ -83,17 +91,22 @@ def load_spec(spec: str, weights_file: Path | None = None, trusted: bool = False
         )
         raise InputError(
             f"--model {spec} {cause}. Give a saved model folder, FILE.py:FUNCTION (with --weights FILE), "
-            "MODULE:FUNCTION, timm:NAME, torchvision:NAME or an exported .pt2."
+            "MODULE:FUNCTION, timm:NAME, torchvision:NAME, TorchScript or an exported .pt2."
         )
-    weights = read_weights(weights_file) if weights_file else None
+    weights = read_weights(weights_file, weights_key) if weights_file else None
     if prefix in HUBS:
         hub = load_from_hub(prefix, name, weights)
-        loaded = LoadedModel(name, spec, hub.module, hub.mean, hub.std, hub.preprocessing, hub.class_names)
+        loaded = LoadedModel(
+            name, spec, hub.module, hub.mean, hub.std, hub.preprocessing, hub.class_names, notes=hub.notes
+        )
+        weights = hub.weights
     else:
         loaded = _built(spec)
     if weights_file and weights is not None:
-        load_weights(loaded.module, weights, weights_file)
-        loaded = replace(loaded, name=weights_file.stem, source=f"{spec} with {weights_file}")
+        place = load_weights(loaded.module, weights)
+        loaded.module.train()  # so that eval() builds anew whatever it had cached from the former weights
+        notes = (*loaded.notes, *[f"The weights are those under {place!r} in {weights_file.name}."] * bool(place))
+        loaded = replace(loaded, name=weights_file.stem, source=f"{spec} with {weights_file}", notes=notes)
     return loaded
 
 

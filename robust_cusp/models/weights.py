@@ -1,93 +1,156 @@
-"""Users' weight files, read without running anything in them and loaded whole or not at all."""
+"""The weights in a checkpoint that fit a model, loaded whole or not at all."""
 
-import argparse
-import pickle
 import re
-import warnings
-import zipfile
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from robust_cusp.errors import InputError, first_line
+from robust_cusp.errors import InputError
+from robust_cusp.models.checkpoints import Ignored, read_checkpoint
 
-_NESTED_UNDER = ("state_dict", "model_state_dict", "model", "net", "model_state", "weights")
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
-# Plain data that training scripts save beside their weights.
-_HARMLESS: list[Any] = [
-    argparse.Namespace,
-    np.dtype,
-    *(type(np.dtype(code)) for code in "fdil"),
-    *((np.float64().__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
-]
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
+_ANCHORS = 8
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    if not path.is_file():
-        raise InputError(f"The weights {path} do not exist. Check the path.")
-    with path.open("rb") as file:
-        head = file.read(64)
-    if head[8:9] != b"{" and head.lstrip().lower().startswith((b"<", b"version https://git-lfs")):
-        raise InputError(f"{path} is a web page or a Git LFS pointer, not weights. Download the file itself again.")
-    try:
-        _check_archive(path)
-        with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
-            # A safetensors file is the length of its JSON header, then that header.
-            loaded = load_file(path) if head[8:9] == b"{" else torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        if (isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)) or "TorchScript" in str(error):
+@dataclass(frozen=True)
+class Weights:
+    entries: dict[str, Any]
+    """Everything in the file, with dots between the keys of nested dicts."""
+    holders: dict[str, str]
+    """For each entry, the dict that it was in."""
+    origin: Path
+
+    def under(self, prefix: str) -> dict[str, Any]:
+        return {name.removeprefix(prefix): value for name, value in self.entries.items() if name.startswith(prefix)}
+
+
+def read_weights(path: Path, key: str | None = None) -> Weights:
+    content = read_checkpoint(path)
+    found = list(_flattened(content, "", set()))
+    if not any(isinstance(value, Tensor) for _, _, value in found):
+        if isinstance(content, Ignored) or any(isinstance(value, Ignored) for _, _, value in found):
             raise InputError(
-                f"{path} holds a pickled object or a program, and loading it could run code, so nothing in it was run. "
-                "Save the weights alone: torch.save(model.state_dict(), file)."
-            ) from error
-        cause = type(error).__name__ if isinstance(error, pickle.UnpicklingError) else first_line(error)
-        raise InputError(
-            f"{path} is truncated, damaged or not a weights file ({cause}). Copy or save it again."
-        ) from error
-    while isinstance(loaded, Mapping) and (
-        key := next((k for k in _NESTED_UNDER if isinstance(loaded.get(k), Mapping)), None)
-    ):
-        loaded = loaded[key]
-    if not isinstance(loaded, Mapping) or not any(isinstance(value, Tensor) for value in loaded.values()):
-        found = f"the keys {list(loaded)[:6]}" if isinstance(loaded, Mapping) else f"a {type(loaded).__name__}"
-        raise InputError(f"{path} holds {found}, not a state dict. Save it with torch.save(model.state_dict(), file).")
-    return {str(name): value for name, value in loaded.items()}
-
-
-def _check_archive(path: Path) -> None:
-    """torch.save writes checksums, unless told not to, but torch.load does not read them."""
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            if any(member.CRC for member in archive.infolist()) and (member := archive.testzip()):
-                raise ValueError(f"{member} fails its checksum")
-
-
-def load_weights(module: nn.Module, weights: Mapping[str, Tensor], origin: Path) -> None:
-    wanted = module.float().state_dict()
-    own_name = {_WRAPPERS.sub("", name): name for name in wanted}
-    given = {own_name.get(_WRAPPERS.sub("", name), name): value for name, value in weights.items()}
-    # Old checkpoints lack this counter, and nothing reads it in eval mode.
-    given = {name: value for name, value in wanted.items() if name.endswith("num_batches_tracked")} | given
-    reshaped = [
-        f"{name} is {tuple(value.shape)} in the file but {tuple(wanted[name].shape)} in the model"
-        for name, value in given.items()
-        if isinstance(value, Tensor)
-        and name in wanted
-        and not nn.parameter.is_lazy(wanted[name])
-        and value.shape != wanted[name].shape
-    ]
-    problems = {
-        "missing from the file": [name for name in wanted if name not in given],
-        "not in the model": [name for name in given if name not in wanted],
-        "of another shape": reshaped,
-    }
-    if details := [f"{len(names)} {what} ({', '.join(names[:3])})" for what, names in problems.items() if names]:
-        raise InputError(
-            f"The keys in {origin} do not fit the model: {'; '.join(details)}. Build the model that was saved."
+                f"{path} holds its weights, if any, in a pickled object. Loading that could run code, so nothing in it "
+                "was run. Save the weights alone: torch.save(model.state_dict(), file)."
+            )
+        what = f"the keys {list(content)[:6]}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
+        raise InputError(f"{path} holds {what}, not a state dict. Save it with torch.save(model.state_dict(), file).")
+    if key is not None:
+        tops = sorted(
+            {holder.rstrip(".") or name.split(".")[0] for holder, name, value in found if isinstance(value, Tensor)}
         )
-    module.load_state_dict(given)
+        if not (found := [entry for entry in found if entry[1].startswith(f"{key.rstrip('.')}.")]):
+            raise InputError(
+                f"{path} has nothing under --weights-key {key}. It has tensors under {', '.join(tops[:8])}."
+            )
+    return Weights({name: value for _, name, value in found}, {name: holder for holder, name, _ in found}, path)
+
+
+def _flattened(content: Any, prefix: str, visited: set[int]) -> Iterator[tuple[str, str, Any]]:
+    if id(content) in visited or prefix.count(".") > 32 or not isinstance(content, Mapping | list | tuple):
+        return
+    visited.add(id(content))
+    for key, value in content.items() if isinstance(content, Mapping) else enumerate(content):
+        if isinstance(key, str | int) and (isinstance(content, Mapping) or isinstance(value, Mapping)):
+            yield prefix, f"{prefix}{key}", value
+            yield from _flattened(value, f"{prefix}{key}.", visited)
+
+
+@dataclass(frozen=True)
+class _Fit:
+    prefix: str
+    state: dict[str, Any]
+    problems: dict[str, list[str]]
+
+    def has_the_values_of(self, other: "_Fit") -> bool:
+        pairs = zip(*(tree_leaves([fit.state[name] for name in self.state]) for fit in (self, other)), strict=True)
+        return all(torch.equal(mine, theirs) for mine, theirs in pairs if isinstance(mine, Tensor))
+
+
+def load_weights(module: nn.Module, weights: Weights) -> str:
+    """Returns the keys under which they were found, joined by dots."""
+    wanted = module.state_dict()
+    if not wanted:
+        raise InputError(f"The model has no weights, so {weights.origin} cannot be loaded. Leave --weights out.")
+    fits = sorted(_fits(wanted, weights), key=lambda fit: (sum(map(len, fit.problems.values())), -len(fit.state)))
+    if details := [f"{len(keys)} {what} ({', '.join(keys[:3])})" for what, keys in fits[0].problems.items() if keys]:
+        where = f"under {fits[0].prefix.rstrip('.')} " if fits[0].prefix else ""
+        raise InputError(
+            f"The keys {where}in {weights.origin} do not fit the model: {'; '.join(details)}. Build the model that "
+            "was saved."
+        )
+    whole = [fit for fit in fits if not any(fit.problems.values())]
+    if not all(fit.has_the_values_of(whole[0]) for fit in whole[1:]):
+        raise InputError(
+            f"{weights.origin} holds {len(whole)} different sets of weights that fit the model, under "
+            f"{', '.join(fit.prefix.rstrip('.') or '.' for fit in whole[:8])}. Pick the one that you ship with "
+            "--weights-key."
+        )
+    state: Any = OrderedDict(whole[0].state)
+    state._metadata = getattr(wanted, "_metadata", None)  # quantised layers read their keys by it
+    try:
+        module.load_state_dict(state)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{weights.origin} does not fit the model: {' '.join(str(error).split())[:300]}") from error
+    return whole[0].prefix.rstrip(".")
+
+
+def _fits(wanted: Mapping[str, Any], weights: Weights) -> Iterator[_Fit]:
+    """One for each prefix under which some of the model's keys stand. The model's own keys may share a prefix too."""
+    own = {_WRAPPERS.sub("", name): name for name in wanted}
+    stored = [name for name, value in weights.entries.items() if isinstance(value, Tensor)]
+    found = False
+    while True:
+        anchors = list(own)[:: -(-len(own) // _ANCHORS)]
+        prefixes = {
+            name[: match.start()]: None
+            for pattern in (re.compile(_with_wrappers(anchor)) for anchor in anchors)
+            for name in stored
+            if (match := pattern.search(name))
+        }
+        for prefix in prefixes:
+            found = True
+            yield _fit(wanted, own, weights, prefix)
+        if len({name.partition(".")[0] for name in own}) > 1 or not all("." in name for name in own) or found:
+            break
+        own = {name.partition(".")[2]: full for name, full in own.items()}
+    if not found:
+        yield _fit(wanted, {name: name for name in wanted}, weights, weights.holders[stored[0]] if stored else "")
+
+
+def _with_wrappers(name: str) -> str:
+    """A pattern for a key that ends in this name, as DataParallel and torch.compile would write it."""
+    return r"(?<![^.])" + r"\.(?:(?:module|_orig_mod)\.)*".join(map(re.escape, name.split("."))) + "$"
+
+
+def _fit(wanted: Mapping[str, Any], own: dict[str, str], weights: Weights, prefix: str) -> _Fit:
+    given = weights.under(prefix)
+    used = {name: own[plain] for name in given if (plain := _WRAPPERS.sub("", name)) in own}
+    used |= {name: name for name in given if name in wanted}
+    # Old checkpoints lack this counter, and nothing reads it in eval mode.
+    state = {name: value for name, value in wanted.items() if name.endswith("num_batches_tracked")}
+    state |= {full: given[name] for name, full in sorted(used.items(), key=lambda pair: -len(pair[0]))}
+    # A tensor beside the weights is a layer that this model lacks; one in another dict is the optimiser's, say.
+    beside = {weights.holders[prefix + name] for name in used} or {prefix}
+    extra = [
+        name
+        for name, value in given.items()
+        if name not in used and isinstance(value, Tensor) and weights.holders[prefix + name] in beside
+    ]
+    reshaped = [
+        f"{name} is {tuple(getattr(value, 'shape', ()))} in the file but {tuple(wanted[name].shape)} in the model"
+        for name, value in state.items()
+        if isinstance(wanted[name], Tensor)
+        and not nn.parameter.is_lazy(wanted[name])
+        and getattr(value, "shape", None) != wanted[name].shape
+    ]
+    missing = [name for name in wanted if name not in state]
+    return _Fit(
+        prefix, state, {"missing from the file": missing, "not in the model": extra, "of another shape": reshaped}
+    )

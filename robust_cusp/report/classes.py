@@ -29,7 +29,7 @@ def weakest_classes(sweep: Sweep, model: str) -> WeakClasses:
     for label, rows in sweep.breaks[sweep.breaks["model"] == model].groupby("label"):
         became = rows.loc[(rows["breaking_eps"] > 0) & (rows["breaking_eps"] <= eps), "prediction"].value_counts()
         table.append(
-            {"name": names[label], "n": len(rows), "clean": float((rows["breaking_eps"] != 0).mean())}
+            {"name": names[label], "label": label, "n": len(rows), "clean": float((rows["breaking_eps"] != 0).mean())}
             | with_interval("accuracy", ~(rows["breaking_eps"] <= eps))
             | {"becomes": ", ".join(f"{class_name(names, other)} ({count})" for other, count in became.head(3).items())}
         )
@@ -49,7 +49,7 @@ def classes_plate(sweep: Sweep) -> Plate:
         axes.barh(
             places, table["accuracy"], color=colour, xerr=spread, error_kw={"linewidth": 0.8, "ecolor": style.GREY}
         )
-        axes.set_yticks(places, [style.text(name, 20) for name in table["name"]])
+        axes.set_yticks(places, [style.class_text(row.name, row.label, 20) for row in table.itertuples()])
         axes.set(xlim=(0, 1), xlabel=f"Accuracy at {budget(sweep.norm, weak.eps)}", title=style.text(model))
         axes.xaxis.set_major_formatter(style.PercentFormatter(1))
         axes.invert_yaxis()

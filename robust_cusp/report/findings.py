@@ -42,6 +42,7 @@ def conclude(sweep: Sweep) -> None:
         *_detection(sweep, outcome),
         *_comparison(sweep, outcome),
         *(finding for finding in checks if finding.severity == "info"),
+        *_inputs(sweep),
         *_caveats(sweep),
     ]
     sweep.record |= {"verdict": outcome.status, "gates": gates, "findings": [finding.as_dict() for finding in found]}
@@ -191,6 +192,15 @@ def _comparison(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
             "Each model comes from one training run. The intervals and tests cover the choice of images; one seed does "
             "not measure training noise, which can be as large as these differences.",
         )
+
+
+def _inputs(sweep: Sweep) -> Iterator[Finding]:
+    """What the readers decided."""
+    if notes := sweep.record["data"]["notes"]:
+        yield Finding("inputs", "info", f"{sweep.record['data']['name']}: {' '.join(notes)}")
+    for model, facts in sweep.models.items():
+        if facts.get("notes"):
+            yield Finding("inputs", "info", f"{model}: {' '.join(facts['notes'])}")
 
 
 def _caveats(sweep: Sweep) -> Iterator[Finding]:

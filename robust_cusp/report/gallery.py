@@ -42,7 +42,9 @@ def gallery_plate(sweep: Sweep) -> Plate:
                 if row == 0:
                     axes.set_title({"change": "perturbation", "pattern": "expected"}.get(part, part), fontsize=8)
             right, value = entry["predictions"][row] == entry["labels"][row], entry["scores"][row]
-            answer = style.text(class_name(names, entry["predictions"][row]), 14 if cusp_parts else 22)
+            answer = style.class_text(
+                class_name(names, predicted := entry["predictions"][row]), predicted, 14 if cusp_parts else 22
+            )
             label = f"{'✓' if right else '✗'} {answer}"
             reading = f"score {value:.2g}{', alarm' if value > threshold else ''}"
             panels[0].set_xlabel(f"{label}\n{reading}", fontsize=7, color="#1a1a1a" if right else "#b3261e", labelpad=2)

@@ -6,7 +6,7 @@ from robust_cusp.report.findings import heading
 from robust_cusp.report.tables import accuracy_table, review_table
 from robust_cusp.results import Sweep
 
-_HEADLINES = ("gate", "robustness", "detector", "upper-bound")
+_HEADLINES = ("gate", "robustness", "detector", "inputs", "upper-bound")
 
 
 def _plain(words: str) -> str:

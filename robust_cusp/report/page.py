@@ -22,7 +22,15 @@ from robust_cusp.results import Study, Sweep
 
 
 def plates(result: Sweep | Study) -> dict[str, Plate]:
-    with house_style():
+    if isinstance(result, Study):
+        names = list(result.results.get("classes", {}).get("class_name", ()))
+    else:
+        names = [
+            name
+            for facts in result.models.values()
+            for name in (facts["name"], *facts["class_names"], *facts["scores"])
+        ]
+    with house_style(names):
         if isinstance(result, Study):
             return study_plates(result)
         drawn = {"accuracy": accuracy_plate(result)}

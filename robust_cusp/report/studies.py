@@ -30,6 +30,7 @@ def _label_flip(study: Study) -> dict[str, Plate]:
     roles = (
         table.drop_duplicates("class_name").set_index("class_name")["role"].sort_values(kind="stable")[:_MOST_CLASSES]
     )
+    labels = list(table["class_name"].unique())
     for axes, (model, colour) in zip(panels, colours.items(), strict=True):
         own = table[table["model"] == model]
         means = own.pivot_table("uncertainty", "class_name", "rate").loc[roles.index]
@@ -37,7 +38,10 @@ def _label_flip(study: Study) -> dict[str, Plate]:
             axes.barh(np.arange(len(roles)) + offset, means[rate], height=0.4, color=shade)
         axes.set_yticks(
             range(len(roles)),
-            [style.text(name, 16) + ("" if role == "other" else f" ({role})") for name, role in roles.items()],
+            [
+                style.class_text(name, labels.index(name), 16) + ("" if role == "other" else f" ({role})")
+                for name, role in roles.items()
+            ],
         )
         axes.set(title=model, xlabel=f"Mean uncertainty ({own['score'].iloc[0]})", ylim=(len(roles) - 0.5, -0.5))
         axes.grid(False, axis="y")

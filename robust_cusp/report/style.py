@@ -2,7 +2,6 @@
 
 import io
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator, PercentFormatter
 
 from robust_cusp.epsilon import NORM_NAMES, format_eps
+from robust_cusp.report.fonts import can_draw, families_for
 
 GREY = "#555555"
 DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (7, 3)))
@@ -33,23 +33,34 @@ class Plate:
     caption: str
 
     def encoded(self, kind: str) -> bytes:
-        # A class name in a script that the font lacks is drawn as boxes; the page's tables still show it.
-        with warnings.catch_warnings(action="ignore", category=UserWarning), mpl.rc_context({"pdf.fonttype": 42}):
+        with mpl.rc_context({"pdf.fonttype": 42}):
             metadata: dict[str, Any] = {"CreationDate": None} if kind == "pdf" else {}
             self.figure.savefig(buffer := io.BytesIO(), format=kind, dpi=150, metadata=metadata)
         return buffer.getvalue()
 
 
 @contextmanager
-def house_style() -> Iterator[None]:
-    own = {"axes.spines.top": False, "axes.spines.right": False, "grid.color": "#e6e6e6", "font.family": "DejaVu Sans"}
+def house_style(names: Iterable[str] = ()) -> Iterator[None]:
+    """`names` are those that the figures may show."""
+    own = {
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "grid.color": "#e6e6e6",
+        "font.family": families_for(names),
+    }
     with sns.axes_style("whitegrid"), sns.plotting_context("paper"), mpl.rc_context(own):  # type: ignore[arg-type]
         yield
 
 
 def text(words: str, longest: int = 36) -> str:
     """Users' text, which matplotlib would read as mathematics between dollar signs."""
+    words = "".join(character if can_draw(character) else "?" for character in words)
     return (words if len(words) <= longest else words[: longest - 1] + "…").replace("$", r"\$")
+
+
+def class_text(name: str, label: int, longest: int) -> str:
+    """Its number, if no installed font has its script. The page's tables still show the name."""
+    return text(name if can_draw(name) else f"class {label}", longest)
 
 
 def colours(names: Iterable[str]) -> dict[str, str]:

@@ -1,15 +1,30 @@
-"""Option values, from the command line or a TOML file. Each parser raises ValueError with the form it expects."""
+"""Option values, from the command line, a TOML file or Python. A parser's ValueError names the form it expects."""
 
+import codecs
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from robust_cusp.class_lists import listed_classes
 from robust_cusp.epsilon import parse_number
-from robust_cusp.errors import InputError, first_line, unknown_name
+from robust_cusp.errors import InputError, unknown_name
 from robust_cusp.settings import SCORES
+from robust_cusp.storage import read_text
 
 Parser = Callable[[Any], Any]
+_MAX_CLASSES_BYTES = 2**24
+
+
+def parsed(name: str, value: Any, parser: Parser) -> Any:
+    try:
+        return parser(value)
+    except InputError:
+        raise
+    except ValueError as error:
+        shown = " ".join(map(str, value)) if isinstance(value, list) else value
+        raise InputError(f"--{name.replace('_', '-')} {shown} is not valid. Give {error}.") from error
 
 
 def whole(least: int, most: int) -> Parser:
@@ -39,7 +54,7 @@ share = number(0, 1, "a share from 0 to 1, such as 0.5 for 50%")
 
 
 def items(value: Any) -> list[str]:
-    parts = value if isinstance(value, list) else str(value).split(",")
+    parts = value if isinstance(value, list | tuple) else str(value).split(",")
     return [str(part).strip() for part in parts if str(part).strip()]
 
 
@@ -91,7 +106,7 @@ def size(value: Any) -> int | tuple[int, int] | None:
     if str(value).lower() == "none":
         return None
     if not (
-        match := re.fullmatch(r"([1-9][0-9]{0,4})(?:\s*[x×,]\s*([1-9][0-9]{0,4}))?", str(value).lower().strip(" []"))
+        match := re.fullmatch(r"([1-9][0-9]{0,4})(?:\s*[x×,]\s*([1-9][0-9]{0,4}))?", str(value).lower().strip(" []()"))
     ):
         raise ValueError("a size such as 224 or 224x160 (height, then width)")
     return (int(match[1]), int(match[2])) if match[2] else int(match[1])
@@ -120,21 +135,33 @@ def score(value: str) -> str:
     return value if ":" in value else choice("score", (*SCORES, "all"))(value)
 
 
-def class_names(value: Any) -> tuple[str, ...]:
-    """A comma list, or a text file with one name a line."""
+def class_names(value: Any, encoding: str = "utf-8-sig") -> tuple[str, ...]:
+    """A comma list, or a file."""
     names = items(value)
     if len(names) == 1:
-        try:
-            lines = Path(names[0]).expanduser().read_text(encoding="utf-8-sig").splitlines()
-        except (OSError, UnicodeDecodeError) as error:
+        if not (path := Path(names[0]).expanduser()).is_file() or path.stat().st_size > _MAX_CLASSES_BYTES:
             raise InputError(
-                f"--classes {names[0]} cannot be read ({first_line(error)}). Give a comma list, or a UTF-8 file "
-                "with one name a line."
-            ) from error
-        names = items(lines)
-    if len(names) < 2 or len(set(names)) < len(names):
+                f"--classes {names[0]} is no file of up to 16 MiB. Give a comma list, or a file with one name a line."
+            )
+        names = listed_classes(read_text(path, encoding), path)
+    for name in (name for name, count in Counter(names).items() if count > 1):
+        raise InputError(f"--classes lists {name!r} twice. Give each of the model's outputs a name of its own.")
+    if len(names) < 2:
         raise ValueError("two or more different names, one for each of the model's outputs")
     return tuple(names)
+
+
+def encoding(value: Any) -> str:
+    try:
+        "".encode(name := codecs.lookup(str(value)).name)
+    except LookupError:
+        raise ValueError("the name of an encoding, such as cp1252 or utf-16") from None
+    return "utf-8-sig" if name == "utf-8" else name
+
+
+def key(value: Any) -> str:
+    """A name, or a position in a tuple."""
+    return text(str(value))
 
 
 def pair(value: str) -> tuple[str, str]:

@@ -1,0 +1,98 @@
+"""The rows of a labels CSV, as a spreadsheet saves it."""
+
+import csv
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+from robust_cusp.data.limits import MAX_CSV_BYTES, check_bytes
+from robust_cusp.data.names import first_named, split_kind
+from robust_cusp.data.options import DataOptions
+from robust_cusp.data.parts import WHOLE
+from robust_cusp.errors import InputError, first_line
+from robust_cusp.storage import read_text
+
+_FILE_COLUMNS = (
+    "file", "filename", "filepath", "path", "image", "imagepath", "imagename", "files", "filenames", "filepaths",
+    "paths", "images", "imagefile", "imagefilename", "img", "imgpath", "imgname", "imgfile", "fname", "picture",
+    "photo", "imageid", "imgid", "fileid", "idcode", "id",
+)  # fmt: skip
+LABEL_COLUMNS = (
+    "label", "labels", "classid", "class", "target", "category", "labelid", "classindex", "categoryid", "y",
+    "classname", "labelname",
+)  # fmt: skip
+_NAME_COLUMNS = ("classname", "labelname", "categoryname", "name", "class", "label", "labels", "category")
+_SPLIT_COLUMNS = ("split", "datasplit", "subset", "partition", "set", "dataset", "usage", "phase", "stage", "fold")
+# What true and false stand for.
+_FLAG_COLUMNS = {
+    **dict.fromkeys(["isvalid", "isval"], ("validation", "train")),
+    **dict.fromkeys(["istest"], ("test", "train")),
+    **dict.fromkeys(["istrain", "istraining", "istrainingimage", "istrainingimg"], ("train", "test")),
+}
+_LINES_ABOVE_HEADER = 20
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    file: str
+    label: str
+    name: str
+    part: str
+
+
+def read_rows(path: Path, options: DataOptions) -> list[Row]:
+    """The delimiter is the one that splits some early line into the columns we need."""
+    check_bytes(path.stat().st_size, MAX_CSV_BYTES, str(path))
+    text, widest = read_text(path, options.encoding), list[str]()
+    labels = LABEL_COLUMNS
+    if options.label_column:
+        labels = ("".join(filter(str.isalnum, options.label_column.lower())),)  # type: ignore[assignment]
+    try:
+        for delimiter in ",;\t|":
+            reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+            for header in reader:
+                file, label = first_named(header, _FILE_COLUMNS), first_named(header, labels)
+                if file and label:
+                    lines = [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
+                    return _rows(path, header, file, label, lines)
+                widest = max(widest, header, key=len)
+                if reader.line_num > _LINES_ABOVE_HEADER:
+                    break
+    except csv.Error as error:
+        raise InputError(f"{path} cannot be read ({first_line(error)}). Check its quotation marks.") from error
+    raise InputError(
+        f"{path} has no header row with the columns file and {options.label_column or 'label'}; its widest early line "
+        f"starts {widest[:6]}. Add one, such as 'file,label', or name the labels' column with --label-column."
+    )
+
+
+def _rows(path: Path, header: list[str], file: str, label: str, lines: list[tuple[int, list[str]]]) -> list[Row]:
+    for title in (file, label):
+        if sum(other.strip().lower() == title.strip().lower() for other in header) > 1:
+            raise InputError(f"{path} has two columns for the file or the label. Rename or delete one.")
+
+    def column(title: str | None) -> list[str]:
+        place = header.index(title) if title else len(header)
+        return [cells[place].strip() if title and place < len(cells) else "" for _, cells in lines]
+
+    others = [title for title in header if title not in (file, label)]
+    labels, parts = column(label), [WHOLE] * len(lines)
+    if flag := first_named(others, _FLAG_COLUMNS):
+        when_true, when_false = next(meaning for key, meaning in _FLAG_COLUMNS.items() if first_named([flag], [key]))
+        parts = [when_true if cell.lower() in ("1", "1.0", "true", "yes") else when_false for cell in column(flag)]
+    # Most of these titles can mean other things too, so their values decide.
+    for title in filter(None, (first_named(others, [word]) for word in reversed(_SPLIT_COLUMNS))):
+        if first_named([title], ["split"]) or any(map(split_kind, set(column(title)))):
+            spelling: dict[str, str] = {}
+            parts = [spelling.setdefault(cell.lower(), cell or "none") for cell in column(title)]
+    titles = filter(None, (first_named(others, [word]) for word in _NAME_COLUMNS))
+    names = next((names for title in titles if _names_classes(labels, names := column(title))), column(None))
+    rows = map(Row, (line for line, _ in lines), column(file), labels, names, parts)
+    return [row for row in rows if row.file or row.label]
+
+
+def _names_classes(labels: list[str], names: list[str]) -> bool:
+    """A column called name may name each picture instead."""
+    pairs = {(label, name.casefold()) for label, name in zip(labels, names, strict=True) if label and name}
+    return bool(pairs) and len(pairs) == len(dict(pairs)) == len({name for _, name in pairs})
