@@ -18,14 +18,15 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 
 @contextmanager
-def exits_refused() -> Iterator[None]:
+def exits_refused(*others: type[Exception]) -> Iterator[None]:
     """`sys.exit()` in a user's code would end the run with a status of its choosing, such as that of a pass."""
+    exits = (SystemExit, *others)
     try:
         yield
-    except SystemExit as error:
+    except exits as error:
         where = traceback.extract_tb(error.__traceback__)[-1]
         raise InputError(
-            f"{where.filename}, line {where.lineno}, called exit({'' if error.code is None else repr(error.code)}) "
+            f"{where.filename}, line {where.lineno}, called exit ({first_line(error)}) "
             "before the run had ended, so there is no result. Take that call out of the model, score or data."
         ) from error
 

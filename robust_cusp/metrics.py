@@ -6,7 +6,6 @@ import numpy as np
 from scipy import stats
 
 FALSE_ALARM_RATE = 0.05
-FEWEST_FOR_A_THRESHOLD = 19
 RELIABLE_CATCH = 0.9
 """The share of successful attacks that a reliable detector catches."""
 _Z = float(stats.norm.ppf(0.975))

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from robust_cusp.evaluation.checks import KINDS, NOTABLE_SHARE, Check, settled
-from robust_cusp.metrics import FEWEST_FOR_A_THRESHOLD
+from robust_cusp.evaluation.checks import KINDS, NOTABLE_SHARE, Check, few_images, no_attack, settled
 from robust_cusp.results import Sweep
+from robust_cusp.settings import SCORES
+
+# Square finishes a few near misses on sound models too.
+_MANY_BY_SEARCH = 0.1
 
 
 def from_format_1(sweep: Sweep, folder: Path) -> Sweep:
@@ -35,7 +38,7 @@ def _checks(sweep: Sweep, facts: dict[str, Any]) -> Iterator[Check]:
     counts = facts["counts"]
     breaks = sweep.breaks[(sweep.breaks["model"] == facts["name"]) & (sweep.breaks["breaking_eps"] > 0)]
     by_search = int(breaks["broken_by"].isin(["square", "finite-differences", "other-image"]).sum())
-    if by_search > max(1, NOTABLE_SHARE * len(breaks)):
+    if by_search > max(2, _MANY_BY_SEARCH * len(breaks)):
         seen = f"Gradient-free search found the smallest break for {by_search} of {len(breaks)} images."
         yield Check("gradient-free-wins", seen)
     if (late := counts.get("broken_by_more_steps", 0)) > NOTABLE_SHARE * counts.get("stepped", 0):
@@ -45,7 +48,8 @@ def _checks(sweep: Sweep, facts: dict[str, Any]) -> Iterator[Check]:
     for score in facts["targets"]:
         if score in facts["flat_scores"]:
             yield Check("score-without-gradient", f"The score {score} has no gradient on some images.", score=score)
-        if (images := facts["threshold_images"]) < FEWEST_FOR_A_THRESHOLD:
-            yield Check("few-images", f"The alarm threshold of {score} rests on {images} clean images.", score=score)
-    if max(sweep.settings["eps"]) == 0:
-        yield Check("no-attack", "Epsilon 0 allows no change.")
+        if score not in SCORES:
+            yield Check("untested-score", f"That release did not test the gradient of the score {score}.", score=score)
+        yield few_images(score, facts["threshold_images"])
+    if sweep.settings["review"] or sweep.record["gates"]:
+        yield from no_attack(sweep.settings["eps"])

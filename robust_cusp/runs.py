@@ -41,9 +41,20 @@ class RunFolder:
     def store(self, key: str, content: bytes) -> None:
         write_sealed(self.pieces / f"{key}.piece", content)
 
-    def write_results(self, result: Sweep | Study) -> None:
+    def write_tables(self, result: Sweep | Study) -> None:
         for name, table in result.tables().items():
             write_csv(table, self.path / f"{name}.csv")
+
+    def set_aside_changed(self, record: dict[str, Any]) -> list[str]:
+        """The files that are derived from the samples, and are no longer as they were written."""
+        files = {self.path / name: checksum for name, checksum in record["derived_files"].items()}
+        changed = [file for file, checksum in files.items() if not file.exists() or _checksum(file) != checksum]
+        for file in filter(Path.exists, changed):
+            file.replace(f"{file}.changed")
+        return [file.name for file in changed]
+
+    def write_results(self, result: Sweep | Study) -> None:
+        self.write_tables(result)
         _write_arrays(self.path / "gallery.npz", result.gallery)
         if isinstance(result, Sweep):
             _write_arrays(self.path / "probes.npz", result.probes)
@@ -58,9 +69,10 @@ class RunFolder:
     def finish(self, record: dict[str, Any]) -> None:
         """`run.json` is written last: a folder that has it is whole."""
         files = {name: _checksum(self.path / name) for name in _sources(record)}
-        whole = json.loads(
-            json.dumps({"format_version": FORMAT_VERSION, **record, "identity": self.identity, "files": files})
-        )
+        texts = (file for pattern in ("*.csv", "*.md", "*.html") for file in sorted(self.path.glob(pattern)))
+        derived = {file.name: _checksum(file) for file in texts if file.name not in files}
+        sealed = {"identity": self.identity, "files": files, "derived_files": derived}
+        whole = json.loads(json.dumps({"format_version": FORMAT_VERSION, **record, **sealed}))
         write_json(self.path / "run.json", whole | {"sha256": digest_of(whole)})
 
 
@@ -75,7 +87,9 @@ def _sources(record: dict[str, Any]) -> list[str]:
 def _checksum(path: Path) -> str:
     content = path.read_bytes()
     # git may change a text file's line ends.
-    return hashlib.sha256(content.replace(b"\r\n", b"\n") if path.suffix == ".csv" else content).hexdigest()
+    return hashlib.sha256(
+        content.replace(b"\r\n", b"\n") if path.suffix in (".csv", ".md", ".html") else content
+    ).hexdigest()
 
 
 def _write_arrays(path: Path, arrays: dict[str, Any]) -> None:

@@ -15,6 +15,8 @@ DEFAULT_ATTACKS = ("fgm", "fgsm", "pgd", "adaptive")
 REVIEW_ATTACKS = ("worst-case", "adaptive")
 EIGHT_BIT = "worst-case-8bit"
 ITERATIVE = ("pgd", "apgd", "apgd-ce", "apgd-dlr", "apgd-t")
+CONVERGING = {*ITERATIVE, "worst-case", "adaptive"}
+"""Our attacks that follow the gradient as far as it leads."""
 TRANSFER = "transfer"
 """Stands for the attack where an image that was made for another model broke this one."""
 NO_ANSWER = -1

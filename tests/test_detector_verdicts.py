@@ -41,6 +41,13 @@ def test_a_term_without_its_gradient_gains_a_score_nothing(hide):
     assert unflagged(result) == unflagged(watched(lambda doubt, pixel: doubt - 15 * pixel)) == 1
 
 
+@pytest.mark.parametrize(
+    "relief", [lambda p: 5 * (p > 0.9), lambda p: 5 * (p > 0.94), lambda p: 200 * (p - 0.9).relu()]
+)
+def test_a_quiet_region_that_no_gradient_leads_to_is_found(relief):
+    assert watched(lambda doubt, pixel: doubt - relief(pixel), max_undetected=0.5).verdict == "fail"
+
+
 HOLDING = {
     "detached term": lambda doubt, pixel: doubt - 3 * pixel.detach(),
     "all in NumPy": lambda doubt, pixel: doubt.detach().numpy(),

@@ -103,6 +103,11 @@ def test_an_exit_in_a_builder_or_from_python_is_bad_input(cli, tmp_path):
     toy, options = write_user_files(tmp_path)
     Path("net.py").write_text("def build():\n    raise SystemExit\n")
     assert cli("review", *options, "--eps", 0.1)[0] == 2
+    write_user_files(tmp_path)
+    Path("mine.py").write_text(
+        "import typer\ndef quit(x):\n    if len(x.logits) > 20:\n        raise typer.Exit\n    return x.logits[:, 0]\n"
+    )
+    assert cli("review", *options, "--scores", "mine.py:quit", "--eps", 0.1)[0] == 2
     with pytest.raises(InputError, match="called exit"):
         robust_cusp.review(Apply(lambda _: sys.exit()), toy[1:], 0.1)
 
@@ -132,6 +137,16 @@ def test_a_damaged_finished_run_is_refused(project, cli):
         path.write_bytes(whole)
     Path("run/run.json").write_text(json.dumps(record, indent=4).replace("\n", "\r\n"), encoding="utf-8-sig")
     assert cli("report", "run")[0] == 0
+
+
+def test_damaged_tables_and_pages_are_written_anew(project):
+    assert project()[0] == 0
+    whole = {name: Path("run", name).read_text() for name in ("summary.csv", "summary.md", "report.html")}
+    for name in whole:
+        Path("run", name).write_text("mine")
+    assert project()[0] == 0
+    assert all(Path("run", name).read_text() == text for name, text in whole.items())
+    assert Path("run/summary.csv.changed").read_text() == "mine"
 
 
 def test_a_damaged_training_checkpoint_costs_only_time(cli, tmp_path, monkeypatch):

@@ -155,6 +155,40 @@ def test_a_cured_failure_can_pass(place, change, check):
     assert check_of(result, check)["cured"] and result.passed
 
 
+@pytest.mark.parametrize("steepness", [1.05, 1.15, 1.3])
+def test_a_ripple_too_weak_to_be_noticed_is_beaten(steepness):
+    toy = linear(count=60, shape=(3, 16, 16))
+    rippled = before(toy, lambda x: x + 2e-4 * (5e3 * steepness * x).sin())
+    # The ripple itself moves a pixel by up to 2e-4.
+    assert accuracy(gated(rippled, toy, eps=0.012), "worst-case")[0] <= survives(*toy, 0.0118).mean()
+
+
+@pytest.mark.parametrize(
+    ("place", "change", "classes"),
+    [
+        (after, torch.relu, 10),
+        (after, lambda z: functional.softplus(5 * z) + 1, 10),
+        (after, lambda z: torch.stack([1 - (p := (10 * z.diff()[:, 0]).sigmoid()), p], dim=1), 2),
+        (before, lambda x: x / x.amax(dim=(1, 2, 3), keepdim=True), 10),
+    ],
+)
+def test_ordinary_flat_spots_and_ties_raise_no_doubt(place, change, classes):
+    toy = linear(classes, count=40)
+    assert gated(place(toy, change), toy, effort="standard").passed
+
+
+def test_one_step_gives_no_lead_that_transfer_erases_and_no_comfort():
+    toy = linear(count=100, shape=(3, 16, 16))
+    models = {"plain": toy[0], "rippled": before(toy, lambda x: x + 5e-4 * (6e3 * x).sin())}
+    result = robust_cusp.sweep(models, toy[1:], 0.012, attacks="fgsm")
+    assert "No lead is claimed for rippled" in message(result, "comparison")
+    assert "cannot show" in message(robust_cusp.sweep(toy[0], toy[1:], 0.001, attacks="fgsm"), "robustness")
+
+
+def test_a_review_with_no_attack_is_inconclusive():
+    assert robust_cusp.review(linear()[0], linear()[1:], 0).verdict == "inconclusive"
+
+
 def test_an_ensemble_is_not_taken_for_its_last_member():
     toy, other = linear(classes=2, count=30), linear(classes=2, seed=1)[0]
     ensemble = Apply(lambda x: ((toy[0](x) + 0.1 * other(x)).softmax(dim=1) + toy[0](x).softmax(dim=1)).log())
@@ -165,10 +199,10 @@ def test_an_ensemble_is_not_taken_for_its_last_member():
 @pytest.mark.parametrize("attacks", ["pgd", "fgsm", "worst-case", "adaptive"])
 def test_masking_that_only_the_sweep_shows_escalates_every_kind_of_run(attacks, monkeypatch):
     monkeypatch.setattr("robust_cusp.attacks.diagnosis.race", lambda *_: ())
-    toy = linear(count=60)
-    half_blind = before(toy, lambda x: torch.cat([x[:, :, :3].detach(), x[:, :, 3:]], dim=2))
-    result = gated(half_blind, toy, attacks=attacks, fail_under=None)
-    assert "wrong-gradients" in doubts(result) and is_exact(result, toy)
+    toy = linear(count=60, shape=(1, 12, 12))
+    half_blind = before(toy, lambda x: torch.cat([x[:, :, :6].detach(), x[:, :, 6:]], dim=2))
+    result = gated(half_blind, toy, attacks=attacks, fail_under=None, eps=0.02)
+    assert "wrong-gradients" in doubts(result) and is_exact(result, toy, [0.02])
     assert "finite-differences" in set(result.tables["breaks"]["broken_by"])
 
 

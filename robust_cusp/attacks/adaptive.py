@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from robust_cusp.attacks.annealed import annealed
-from robust_cusp.attacks.audit import audit_score
+from robust_cusp.attacks.audit import audit_score, leaping
 from robust_cusp.attacks.balls import Ball
 from robust_cusp.attacks.diagnosis import Diagnosis
 from robust_cusp.attacks.evasion import Alarm, blended, imitating, likeness, selective
@@ -52,7 +52,7 @@ _FIRST_STEP = 0.7
 _PACKED_VALUES = 4_000_000
 _NEARLY = 0.05
 _SAFETY = 2.0
-_SEEMS_TO_HOLD = 0.75
+_SEEMS_TO_HOLD, _CONFIRMING_QUERIES = 0.75, 500
 _SOFTNESS = 0.4
 # First step, softness and the rank of the rival, for each round of creeping in turn.
 _CREEPS = ((0.1, 0.0, 0), (0.3, _SOFTNESS, 0), (0.2, 0.0, 1), (0.3, 0.0, 0), (0.1, _SOFTNESS, 0), (0.2, 0.0, 2))
@@ -79,7 +79,7 @@ class Adaptive:
         """Over all epsilons: the flagged images that were audited, and those that failed each self-check."""
         self.judge, self.alarm, self.labels, self.generator = judge, alarm, labels, generator
         self.budget = BUDGETS[effort]
-        self.best = clean.copy()
+        self.best, self.clean_wrong = clean.copy(), clean.wrong
         self.everyone = torch.arange(len(labels), device=labels.device)
 
     def attack(self, ball: Ball, seeds: list[Judgement]) -> Judgement:
@@ -128,6 +128,8 @@ class Adaptive:
             self._on_flagged(self._try_rivals)
             self._on_flagged(self._blend)
         self.budget = usual
+        if self.gated or len(self._flagged()) >= usual.probes:  # a quiet region that no gradient leads to
+            self._on_flagged(lambda rows: self._square(rows, _CONFIRMING_QUERIES))
 
     def _on_flagged(self, run: Callable[[Tensor], None]) -> None:
         """The closest to the threshold first, and more of them while that gets any past it."""
@@ -192,6 +194,10 @@ class Adaptive:
         if not len(rows := self._flagged()):
             return rows
         failures = audit_score(self.exact, self.alarm.score, self.ball[rows], self.best[rows], self.generator)
+        # A leap that let other images slip by luck might have let these slip too.
+        if len(slipped := self.everyone[self.unflagged & ~self.clean_wrong][: self.budget.probes]):
+            leaps = leaping(self.exact, self.alarm.score, self.ball[slipped], self.best[slipped], self.generator)
+            failures["wrong-score-gradient"] |= leaps.sum() > len(slipped) / 2
         self.counts.update({"audited": len(rows)} | {check: int(failed.sum()) for check, failed in failures.items()})
         return rows[torch.stack(list(failures.values())).any(dim=0)]
 
@@ -264,12 +270,12 @@ class Adaptive:
 
         return torch.cat(list(estimated_gradients(read, self.ball[rows], self.point[rows], self.budget.queries // 2)))
 
-    def _square(self, rows: Tensor) -> None:
+    def _square(self, rows: Tensor, queries: int | None = None) -> None:
         # Random search is too slow to press on to the floor, so here the threshold is the goal.
         plain = self._objective(self.exact, rows, self.target[rows])
         objective = replace(
             plain, loss=lambda *inputs: (reading := plain.loss(*inputs))._replace(success=reading.value > 1)
         )
         ball, start = self.ball[rows], self.point[rows]
-        found = square(objective, ball, self.generator, self.budget.queries, start, first_query=200)
+        found = square(objective, ball, self.generator, queries or self.budget.queries, start, first_query=200)
         self._record(rows, self.target[rows], found)

@@ -1,17 +1,19 @@
 """Could the attack work on the images that survived it? Their gradients are tested where they were used."""
 
 from collections import Counter
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from robust_cusp.attacks.balls import Ball, make_ball
 from robust_cusp.attacks.differences import delivered_share, jumps, same_draws, wrong_gradients
 from robust_cusp.attacks.evasion import score_objective
 from robust_cusp.attacks.judge import Judgement
-from robust_cusp.attacks.objectives import leads, margin, top_rivals
+from robust_cusp.attacks.objectives import Objective, Reading, leads, margin, top_rivals
 from robust_cusp.attacks.search import Search
-from robust_cusp.models.output import Score
+from robust_cusp.models.output import Output, Score
 
 _STEP_SHARE = 0.25
 """Of epsilon: the step at which a gradient must still be of use."""
@@ -20,6 +22,7 @@ _USELESS, _WEAK, _MANY_WEAK = 0.1, 0.4, 0.25
 _TELLING_GAIN = 0.25
 """Another search beats the gradient if it adds this share to the margin that the gradient removed."""
 _TESTED_RIVALS = 9
+_SOFTNESS = 0.4
 
 
 def audit(
@@ -70,10 +73,16 @@ def audit_score(
         wrong[rows] = (
             at_clean
             | wrong_gradients(objective, points, generator)
-            | jumps(objective, near_clean, points)
+            | leaping(search, score, ball, flagged[rows], generator)
             | (idle & (idle.sum() > max(2, len(idle) / 2)))
         )
     return {"score-without-gradient": flat, "wrong-score-gradient": wrong}
+
+
+def leaping(search: Search, score: Score, ball: Ball, attacked: Judgement, generator: torch.Generator) -> Tensor:
+    """Where the score leaps on the way from the clean image to the attacked one."""
+    near_clean = torch.lerp(ball.centre, ball.start(generator), 0.1)
+    return jumps(score_objective(search, score, attacked.prediction), near_clean, attacked.images)
 
 
 def beats_the_gradient(search: Search, clean: Tensor, by_gradient: Tensor, otherwise: Tensor) -> Tensor:
@@ -91,6 +100,23 @@ def _hidden_classes(search: Search, ball: Ball, labels: Tensor, generator: torch
             outputs.append(search.evidence(wide.start(generator)))
     drawn, order = torch.stack(outputs), outputs[0].argsort(dim=1)
     level = (drawn.gather(2, order.expand_as(drawn)).diff(dim=2) == 0).all(dim=0)
-    tied = torch.zeros_like(order, dtype=torch.bool).scatter(1, order[:, 1:], level)
+    tied = torch.zeros_like(order, dtype=torch.bool).scatter(1, order, pad(level, (1, 0)) | pad(level, (0, 1)))
     hidden = ((drawn == drawn[0]).all(dim=0) | (tied & ~tied.all(dim=0))) & ~search.classifier.constant
-    return hidden.scatter(1, labels[:, None], False).any(dim=1)
+    hidden = hidden.scatter(1, labels[:, None], False)
+    if not len(rows := hidden.any(dim=1).nonzero()[:, 0]):
+        return hidden.any(dim=1)
+
+    def weights(still: Tensor) -> Tensor:
+        """1 and -1 in turn, for an even number of them if there are several."""
+        place, count = still.cumsum(dim=1), still.sum(dim=1, keepdim=True)
+        return torch.where(place % 2 == 1, 1.0, -1.0) * ((place <= count // 2 * 2) | (count == 1))
+
+    # Behind a ReLU, or in float32's rounding, a class stands still too, but the search's soft gradient sees it.
+    def total(output: Output, still: Tensor) -> Reading:
+        shown = output.ranking.nan_to_num(0, 0, 0).where(still, 0).clamp_min(-1e30)
+        # Two that tie differ by nothing if they are masked, whatever a log-softmax then takes from both.
+        return Reading((shown * weights(still)).sum(dim=1), still[:, 0])
+
+    objective = Objective(replace(search, softness=_SOFTNESS), total, (hidden[rows],))
+    hidden[rows[objective.with_gradient(ball.centre[rows])[1].flatten(1).any(dim=1)]] = False
+    return hidden.any(dim=1)

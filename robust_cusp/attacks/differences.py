@@ -12,7 +12,11 @@ from robust_cusp.hardware import private_randomness
 
 _LEVEL = 1 / 255
 # A sound gradient needs one step that lies between a ReLU's kinks and above float32's rounding.
-_STEPS = (1e-4, 1e-5, 1e-3, 1e-4, 1e-5, _LEVEL, 4 * _LEVEL)
+# Each goes with how far to step aside first: attacks come to rest on kinks, and flat backgrounds tie in a maximum.
+_STEPS = (
+    (1e-4, _LEVEL / 2), (1e-5, _LEVEL / 16), (1e-3, _LEVEL), (1e-4, _LEVEL), (1e-5, 4 * _LEVEL), (3e-6, 4 * _LEVEL),
+    (_LEVEL, _LEVEL), (4 * _LEVEL, _LEVEL),
+)  # fmt: skip
 _TOLERANCE = 0.1
 # A model that rounds its pixels shows no smaller step than a level, at which the kinks alone cost this much.
 _ROUNDED_STEPS, _ROUNDED_TOLERANCE = (_LEVEL,) * 3, 0.35
@@ -46,13 +50,12 @@ def wrong_gradients(objective: Objective, points: Tensor, generator: torch.Gener
     """Where the gradient is zero, or fails to predict small steps in random directions. A step along the gradient
     itself would not show a term that is missing from it."""
     wrong = torch.ones(len(points), dtype=torch.bool, device=points.device)
-    ladder = [(step, _TOLERANCE) for step in _STEPS]
-    ladder += [(step, _ROUNDED_TOLERANCE) for step in _ROUNDED_STEPS if objective.search.through_rounding]
-    for rung, (step, tolerance) in enumerate(ladder):
+    ladder = [(step, aside, _TOLERANCE) for step, aside in _STEPS]
+    ladder += [(step, _LEVEL, _ROUNDED_TOLERANCE) for step in _ROUNDED_STEPS if objective.search.through_rounding]
+    for rung, (step, aside, tolerance) in enumerate(ladder):
         if not len(rows := wrong.nonzero()[:, 0]):
             break
-        # Attacks come to rest on kinks, and flat backgrounds tie in max pooling, so step aside first.
-        images = (points[rows] + min(16 * step, _LEVEL) * _noise(points[rows], generator)).clamp(step, 1 - step)
+        images = points[rows].clamp(step + aside, 1 - step - aside) + aside * _noise(points[rows], generator)
         part, errors = objective[rows], []
         gradient = _sloped(part, images)[1]
         size = gradient.abs().amax(dim=(1, 2, 3))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from robust_cusp.attacks.annealed import annealed
 from robust_cusp.attacks.apgd import apgd
+from robust_cusp.attacks.balls import unit
 from robust_cusp.attacks.diagnosis import Diagnosis
 from robust_cusp.attacks.frontier import Frontier
 from robust_cusp.attacks.linear import (
@@ -27,6 +28,7 @@ Attempts = Iterator[tuple[Tensor, Tensor]]
 """Rows, and a candidate image for each. The scheduler records each attempt before it asks for the next."""
 
 _FEWEST_RATIONED = 50
+_SMOOTHED_STEPS = 12
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ def stages(effort: str, diagnosis: Diagnosis, images: int) -> list[Stage]:
     fresh = partial(_fresh_square, queries=1000 if quick else 10_000 if thorough else 5000)
     return [
         *plan,
+        Stage("smoothed", partial(_smoothed, rivals=1)),
+        Stage("smoothed", partial(_smoothed, rivals=3), rationed(0.2)),
         Stage("boundary", partial(_boundary, rivals=1, rounds=1)),
         Stage("boundary", partial(_boundary, rivals=3, rounds=3), rationed(0.2)),
         without_gradients("square", refine, 0.1, 0.3, safety=2.0),
@@ -125,6 +129,18 @@ def _targeted(frontier: Frontier, rows: Tensor, rivals: int, steps: int, softnes
     for group, targets in _for_each_rival(frontier, rows, rivals):
         objective, ball = margin(frontier.search, frontier.labels[group], targets), frontier.ball(group)
         yield group, annealed(objective, ball.start(frontier.generator), ball, steps, softness=softness).images
+
+
+def _smoothed(frontier: Frontier, rows: Tensor, rivals: int) -> Attempts:
+    """Follow the mean gradient of noisy copies. A ripple on the input gives each pixel local maxima, which cancel."""
+    for group, targets in _for_each_rival(frontier, rows, rivals):
+        objective, ball = margin(frontier.search, frontier.labels[group], targets), frontier.ball(group)
+        point, mean = frontier.point[group], torch.zeros_like(ball.centre)
+        for noise in torch.linspace(0.5, 0.15, _SMOOTHED_STEPS).tolist():
+            gradient = objective.with_gradient(torch.lerp(point, ball.start(frontier.generator), noise))[1]
+            mean = 0.9 * mean + unit(gradient)
+            point = torch.lerp(point, ball.extreme(mean), 0.5)
+        yield group, ball.extreme(mean)
 
 
 def _boundary(frontier: Frontier, rows: Tensor, rivals: int, rounds: int) -> Attempts:

@@ -38,7 +38,7 @@ def _about(
     """
 
 
-def _with_options(job: Callable[..., None]) -> Callable[..., None]:
+def _with_options(job: Callable[..., int | None]) -> Callable[..., int | None]:
     """Register `job(options, **arguments)` as a command that takes its options from the shared table."""
     command = job.__name__
     arguments = [parameter for name, parameter in inspect.signature(job).parameters.items() if name != "options"]
@@ -61,8 +61,9 @@ def _with_options(job: Callable[..., None]) -> Callable[..., None]:
 
     def run(**typed: Any) -> None:
         given = {argument.name: typed.pop(argument.name) for argument in arguments}
-        with exits_refused():
-            job(typed, **given)
+        with exits_refused(typer.Exit, typer.Abort):
+            status = job(typed, **given)
+        raise typer.Exit(status or 0)
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -70,26 +71,25 @@ def _with_options(job: Callable[..., None]) -> Callable[..., None]:
     return job
 
 
-def _sweep(options: Options, review: bool) -> None:
+def _sweep(options: Options, review: bool) -> int:
     settings = requests.sweep_settings(options, review)
     recipe = requests.base_recipe(options)
 
     from robust_cusp.cli.jobs import sweep_job
 
-    if not sweep_job(options, settings, recipe):
-        raise typer.Exit(NOT_PASSED)
+    return 0 if sweep_job(options, settings, recipe) else NOT_PASSED
 
 
 @_with_options
-def attack(options: Options) -> None:
+def attack(options: Options) -> int:
     """Train the models if need be, sweep attacks over epsilon, and plot."""
-    _sweep(resolve("attack", options), review=False)
+    return _sweep(resolve("attack", options), review=False)
 
 
 @_with_options
-def review(options: Options) -> None:
+def review(options: Options) -> int:
     """Review your own model: the strongest attacks, self-checks, evidence and a verdict."""
-    _sweep(resolve("review", options), review=True)
+    return _sweep(resolve("review", options), review=True)
 
 
 @_with_options

@@ -19,6 +19,7 @@ from robust_cusp.models.saving import load_model, save_model, weights_hash
 from robust_cusp.provenance import provenance
 from robust_cusp.report import tables, terminal
 from robust_cusp.report.findings import QUICK_SETTING, conclude, heading
+from robust_cusp.report.page import write_report
 from robust_cusp.report.style import house_style
 from robust_cusp.report.surrogates import sharpening_plate
 from robust_cusp.report.wording import percent
@@ -68,8 +69,12 @@ def sweep_job(options: Options, settings: SweepSettings, recipe: Recipe) -> bool
             if entrants and (change := changed_since(sweep, entrants, settings, space.place)):
                 raise InputError(
                     f"{space.folder.path} already holds another run, which is never overwritten: {change} changed "
-                    "since then, so the model or a score is no longer the same. Give a new --out."
+                    "since then, so the model or a score is no longer the same, or is random. Give a new --out."
                 )
+            if changed := space.folder.set_aside_changed(sweep.record):
+                terminal.say(f"{', '.join(changed)} had changed. Writing anew, and keeping each as NAME.changed.")
+                space.folder.write_tables(sweep)
+                write_report(sweep, space.folder.path)
     if space.folder is None:
         return True
     _show(sweep)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 NOTABLE_SHARE = 0.02
 """The share of images on which a sweep must show a weakness before a self-check fails."""
+FEWEST_FOR_A_THRESHOLD = 19
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Kind:
 
 _SEARCHED = "The worst-case attack took over, and the checks on it held."
 _UNMASK = (
-    "Review the differentiable float network, without quantisation, detach, no_grad, NumPy or defences around it. "
+    "Review the differentiable float network, without quantisation, autocast, detach, NumPy or defences around it. "
     "Give it beside this one as a second --model, and its attacks are tried on both."
 )
 _RETURN_LOGITS = "Let the model return the logits of all classes as they are, before any vote, mask or rounding."
@@ -66,13 +67,16 @@ KINDS = {
     "saturated-loss": Kind("Cross-entropy does not saturate", "The attacks used a scale-free loss, which does not."),
     "clamped-input": Kind("Black and white pixels have gradients", "Gradients were taken just inside the pixel range."),
     "loss-still-rising": Kind("The loss has levelled off by the last step", "Those images were given more steps."),
-    "few-images": Kind("Enough clean images set the alarm threshold", advice="Use at least 38 images."),
+    "few-images": Kind(
+        "Enough clean images set the alarm threshold", advice=f"Use at least {2 * FEWEST_FOR_A_THRESHOLD} images."
+    ),
     "false-alarms": Kind(
         "False alarms stay near 5%", advice="Test on images like the validation images, which set the threshold."
     ),
     "score-without-gradient": Kind(
         "The score has a gradient", "Differences and random search got past it.", _REWRITE_SCORE
     ),
+    "untested-score": Kind("The score's gradient was tested", advice="Repeat the run."),
     "wrong-score-gradient": Kind("The score's gradient agrees with differences", advice=_REWRITE_SCORE),
 }
 
@@ -97,6 +101,15 @@ class Check:
     @property
     def escalates(self) -> bool:
         return self.seen is not None and self.score is None and self.kind.escalates
+
+
+def few_images(score: str, images: int) -> Check:
+    seen = f"The alarm threshold of {score} rests on {images} clean images, too few to hold false alarms to 5%."
+    return Check("few-images", seen if images < FEWEST_FOR_A_THRESHOLD else None, score=score)
+
+
+def no_attack(epsilons: Iterable[float]) -> list[Check]:
+    return [] if any(epsilons) else [Check("no-attack", "Epsilon 0 allows no change.")]
 
 
 def is_notable(count: int, among: int) -> bool:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 
 from robust_cusp.evaluation.checks import Check
 from robust_cusp.evaluation.detectors import DetectorVerdict, detector_verdict
 from robust_cusp.results import Sweep
+from robust_cusp.settings import TRANSFER
 
 Status = Literal["pass", "fail", "inconclusive"]
 SIGNIFICANT = 0.05
@@ -88,5 +90,16 @@ def _leads(sweep: Sweep, accuracy: dict[str, Verdict]) -> pd.DataFrame:
     misled = [model for model in sweep.models if any(check.escalates for check in sweep.checks[model])]
     doubted = [model for model, verdict in accuracy.items() if verdict.status != "pass"]
     is_raw = ~leads["attack"].str.startswith("worst-case")
-    hidden = ahead.isin(doubted) | (ahead.isin(misled) & is_raw)
+    erased = [
+        _transferred_share(sweep, model, lead) > abs(lead.accuracy_difference) / 2
+        for model, lead in zip(ahead, leads.itertuples(), strict=True)
+    ]
+    hidden = ahead.isin(doubted) | (ahead.isin(misled) & is_raw) | np.array(erased, bool)
     return leads.assign(ahead=ahead, stands=~hidden | (leads["attack"] == "clean") | (leads["eps"] == 0))
+
+
+def _transferred_share(sweep: Sweep, model: str, lead: Any) -> float:
+    """Of the images that stood in this row of the comparison, but fell to another model's attack of that size."""
+    breaks = sweep.breaks[sweep.breaks["model"] == model]
+    fell = (breaks["broken_by"] == TRANSFER) & (breaks["breaking_eps"] <= lead.eps) & (lead.norm == sweep.norm)
+    return float((fell.to_numpy(bool) & sweep.right[model, lead.attack, lead.norm, lead.eps]).mean())

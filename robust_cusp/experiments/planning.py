@@ -13,7 +13,7 @@ from robust_cusp.evaluation.checks import Check
 from robust_cusp.experiments.preflight import first_images
 from robust_cusp.experiments.subjects import Subject
 from robust_cusp.scores.catalogue import GUIDES
-from robust_cusp.settings import ITERATIVE, SweepSettings
+from robust_cusp.settings import CONVERGING, ITERATIVE, SweepSettings
 
 _PROBED_IMAGES, _PROBED_VALUES = 32, 600_000
 
@@ -34,8 +34,7 @@ class Plan:
 
     @property
     def converges(self) -> bool:
-        """One of its attacks follows the gradient as far as it leads."""
-        return not {*ITERATIVE, "worst-case", "adaptive"}.isdisjoint(self.attacks)
+        return not CONVERGING.isdisjoint(self.attacks)
 
     def escalated(self, checks: Iterable[Check]) -> "Plan":
         """The plan to start again with after these checks on its sweep, or else itself."""

@@ -15,12 +15,12 @@ from robust_cusp.attacks.judge import Judge
 from robust_cusp.data.partition import Partition, hold_out
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError, first_line
-from robust_cusp.evaluation.checks import Check
+from robust_cusp.evaluation.checks import FEWEST_FOR_A_THRESHOLD, Check, few_images, no_attack
 from robust_cusp.experiments import preflight
 from robust_cusp.experiments.input_form import fitted_to
 from robust_cusp.experiments.suspects import Setting, require_one_head, require_sound_accuracy
 from robust_cusp.hardware import is_device_fault
-from robust_cusp.metrics import FALSE_ALARM_RATE, FEWEST_FOR_A_THRESHOLD, alarm_threshold, share
+from robust_cusp.metrics import FALSE_ALARM_RATE, alarm_threshold, share
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.loading import LoadedModel
 from robust_cusp.models.output import Output, Score
@@ -167,6 +167,8 @@ def prepare(
         for name in facts["targets"]
         for check in _threshold_checks(name, threshold_images, clean_scores[name] > thresholds[name])
     ]
+    if settings.review:
+        checks += no_attack(settings.eps)
     if candidate.just_trained and model.training:
         checks.append(Check("at-chance", preflight.near_chance(model.training)))
     return Subject(
@@ -181,10 +183,9 @@ def _drops_out(module: nn.Module) -> bool:
 def _threshold_checks(score: str, images: int, flagged: np.ndarray) -> list[Check]:
     """A threshold that is too low catches more attacks than the score deserves."""
     rate, low, _ = share(flagged)
-    few = f"The alarm threshold of {score} rests on {images} clean images, too few to hold false alarms to 5%."
     many = f"The score {score} raises the alarm on {rate:.0%} of the clean images, not 5%."
     return [
-        Check("few-images", few if images < FEWEST_FOR_A_THRESHOLD else None, score=score),
+        few_images(score, images),
         Check("false-alarms", many if low > 2 * FALSE_ALARM_RATE else None, score=score),
     ]
 

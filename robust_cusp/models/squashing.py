@@ -35,6 +35,8 @@ class SquashRecorder(TorchFunctionMode):
         """Logits for these probabilities."""
         if (logits := self.input_of(probabilities)) is not None:
             return logits
+        if probabilities.shape[1:] == (2,) and (logit := self.input_of(probabilities[:, 1])) is not None:
+            return torch.stack([torch.zeros_like(logit), logit], dim=1)  # from 1 - p and p
         tiny = torch.finfo(torch.float32).tiny
         is_binary = probabilities.ndim == 1 or probabilities.shape[1:] == (1,)
         return (probabilities + tiny).log() - ((1 - probabilities + tiny).log() if is_binary else 0)

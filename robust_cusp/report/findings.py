@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+from robust_cusp.evaluation.checks import few_images
 from robust_cusp.evaluation.detectors import adaptive_rows
 from robust_cusp.evaluation.verdicts import Gate, Outcome, decide
-from robust_cusp.metrics import FEWEST_FOR_A_THRESHOLD
 from robust_cusp.report.checks import check_findings
 from robust_cusp.report.detectors import detector_reason
 from robust_cusp.report.wording import Finding, budget, decimal, interval, listed, percent, plain_budget
 from robust_cusp.results import Sweep
-from robust_cusp.settings import EIGHT_BIT
+from robust_cusp.settings import CONVERGING, EIGHT_BIT
 
 _COLLAPSED_RECALL = 0.2
 _HEADLINES = {
@@ -50,9 +50,11 @@ def conclude(sweep: Sweep) -> None:
 
 def heading(record: dict[str, Any]) -> str:
     """With no gate there is nothing to pass, and the word would read as praise."""
-    if record["verdict"] == "pass" and not record["gates"]:
-        return "Verdict: no gate was set, and the self-checks leave no doubt"
-    return f"Verdict: {_STATUSES[record['verdict']][2]}"
+    ungated = record["verdict"] == "pass" and not record["gates"]
+    words = "no gate was set, and the self-checks leave no doubt" if ungated else _STATUSES[record["verdict"]][2]
+    if record.get("format_version") == 1 and record["verdict"] == "pass":
+        words += f", by the weaker checks of robust-cusp {record['versions']['robust-cusp']}"
+    return f"Verdict: {words}"
 
 
 def _gate(gate: Gate) -> dict[str, Any]:
@@ -99,6 +101,9 @@ def _robustness(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
             yield Finding("robustness", "warning", f"The robustness of {model} was not tested: {cause}. {message}.")
         elif doubted and severity != "critical":
             headline = f"The robustness of {model} is inconclusive: the attacks may not have worked on it"
+            yield Finding("robustness", "warning", f"{headline}. {message}.")
+        elif severity != "critical" and {*CONVERGING, "autoattack"}.isdisjoint(sweep.models[model]["attacks"]):
+            headline = f"These attacks alone cannot show that {model} is robust; add pgd or worst-case to --attacks"
             yield Finding("robustness", "warning", f"{headline}. {message}.")
         else:
             yield Finding("robustness", severity, f"{model} {_HEADLINES[severity]} at the sizes tested. {message}.")
@@ -205,13 +210,8 @@ def _inputs(sweep: Sweep) -> Iterator[Finding]:
 
 def _caveats(sweep: Sweep) -> Iterator[Finding]:
     for model, facts in sweep.models.items():
-        if facts["threshold_images"] < FEWEST_FOR_A_THRESHOLD and not facts["targets"]:
-            yield Finding(
-                "few-images",
-                "warning",
-                f"{model}: the alarm thresholds rest on {facts['threshold_images']} clean images, too few to hold "
-                f"false alarms to 5%. Use at least {2 * FEWEST_FOR_A_THRESHOLD} images.",
-            )
+        if not facts["targets"] and (check := few_images(facts["own_score"], facts["threshold_images"])).seen:
+            yield Finding(check.id, "warning", f"{model}: {check.seen} {check.kind.advice}")
         recall = (facts["training"] or {}).get("validation_recall", {})
         if collapsed := [name for name, value in recall.items() if value < _COLLAPSED_RECALL]:
             message = (
