@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -183,7 +184,8 @@ def _parsed(given: dict[str, Any]) -> dict[str, Any]:
     """Each value as the command line would read it."""
     parsed = {name: values.parsed(name, value, _PARSERS.get(name, lambda same: same)) for name, value in given.items()}
     if isinstance(classes := parsed.get("classes", ()), str | os.PathLike):
-        classes = values.class_names(os.fspath(classes), parsed.get("encoding", DataOptions.encoding))
+        parser = partial(values.class_names, encoding=parsed.get("encoding", DataOptions.encoding))
+        classes = values.parsed("classes", os.fspath(classes), parser)
     return parsed | {"classes": tuple(map(str, classes))}
 
 

@@ -20,7 +20,7 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
 @contextmanager
 def exits_refused(*others: type[Exception]) -> Iterator[None]:
     """`sys.exit()` in a user's code would end the run with a status of its choosing, such as that of a pass."""
-    exits = (SystemExit, *others)
+    exits: tuple[type[BaseException], ...] = (SystemExit, *others)
     try:
         yield
     except exits as error:

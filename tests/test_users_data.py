@@ -263,6 +263,9 @@ def test_names_decide_when_a_csv_has_numbers_too():
     assert_is(load_dataset("t.csv", ("Katze", "Hund")).test, slice(None))
     with pytest.raises(InputError, match="lacks its class 'cat'"):
         load_dataset("t.csv", ("dog", "cats"))
+    Path("t.csv").write_text(Path("t.csv").read_text().replace("cat", "kat", 1))
+    with pytest.raises(InputError, match="label 0 2 different names"):
+        load_dataset("t.csv")
 
 
 @pytest.mark.parametrize("keys", ["x_{} y_{}", "X_{} Y_{}", "{}_images {}_labels", "{}X {}Y"])

@@ -34,7 +34,7 @@ def class_number(text: str) -> int | None:
 
 def plain_name(name: str) -> str:
     """The same for `CAT` and `cat`, and for both Unicode forms of an accent. `A` and `a` stay two letters."""
-    name = unicodedata.normalize("NFC", name.strip())
+    name = " ".join(unicodedata.normalize("NFKC", name).split())
     return name if len(name) == 1 else name.casefold()
 
 

@@ -1,6 +1,7 @@
 """The usual words for images, labels and splits, in the names of folders, files, columns and arrays."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 IMAGE_WORDS = ("x", "images", "image", "imgs", "img", "pixel", "pixels", "data", "inputs", "input", "features")
@@ -14,7 +15,10 @@ _SPLIT_WORDS = {
 
 def words(name: str) -> list[str]:
     """`seg_train`, `PublicTest` and `test1` each hold a word of their own for the split."""
-    return [word.lower() for word in re.findall(r"t10k|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)]
+    return [
+        word.lower()
+        for word in re.findall(r"t10k|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", unicodedata.normalize("NFKC", name))
+    ]
 
 
 def split_kind(name: str) -> str | None:

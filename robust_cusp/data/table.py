@@ -2,9 +2,11 @@
 
 import csv
 import io
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from robust_cusp.data.classes import class_number, plain_name
 from robust_cusp.data.limits import MAX_CSV_BYTES, check_bytes
 from robust_cusp.data.names import first_named, split_kind
 from robust_cusp.data.options import DataOptions
@@ -21,7 +23,7 @@ LABEL_COLUMNS = (
     "label", "labels", "classid", "class", "target", "category", "labelid", "classindex", "categoryid", "y",
     "classname", "labelname",
 )  # fmt: skip
-_NAME_COLUMNS = ("classname", "labelname", "categoryname", "name", "class", "label", "labels", "category")
+_NAME_COLUMNS = ("classname", "labelname", "categoryname", "name")
 _SPLIT_COLUMNS = ("split", "datasplit", "subset", "partition", "set", "dataset", "usage", "phase", "stage", "fold")
 # What true and false stand for.
 _FLAG_COLUMNS = {
@@ -86,13 +88,23 @@ def _rows(path: Path, header: list[str], file: str, label: str, lines: list[tupl
         if first_named([title], ["split"]) or any(map(split_kind, set(column(title)))):
             spelling: dict[str, str] = {}
             parts = [spelling.setdefault(cell.lower(), cell or "none") for cell in column(title)]
-    titles = filter(None, (first_named(others, [word]) for word in _NAME_COLUMNS))
-    names = next((names for title in titles if _names_classes(labels, names := column(title))), column(None))
+    names = column(None)
+    for title in filter(None, (first_named(others, [word]) for word in reversed((*_NAME_COLUMNS, *LABEL_COLUMNS)))):
+        pairs = {
+            (class_number(label), plain_name(name))
+            for label, name in zip(labels, column(title), strict=True)
+            if label and name
+        }
+        classes, spellings = len(dict(pairs)), len({name for _, name in pairs})
+        is_for_names = first_named([title], _NAME_COLUMNS) is not None
+        if None in dict(pairs):  # the labels are names themselves
+            break
+        if len(pairs) == classes and (is_for_names or spellings == classes):
+            names = column(title) if any(class_number(name) is None for _, name in pairs) else names
+        elif is_for_names and spellings < min(len(lines), 2 * classes):  # with more, it names each picture
+            number, count = Counter(number for number, _ in pairs).most_common(1)[0]
+            raise InputError(
+                f"The column {title} of {path} gives the label {number} {count} different names. Keep one."
+            )
     rows = map(Row, (line for line, _ in lines), column(file), labels, names, parts)
     return [row for row in rows if row.file or row.label]
-
-
-def _names_classes(labels: list[str], names: list[str]) -> bool:
-    """A column called name may name each picture instead."""
-    pairs = {(label, name.casefold()) for label, name in zip(labels, names, strict=True) if label and name}
-    return bool(pairs) and len(pairs) == len(dict(pairs)) == len({name for _, name in pairs})
