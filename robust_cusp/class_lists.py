@@ -7,28 +7,34 @@ from typing import Any
 
 from robust_cusp.errors import InputError
 
-_NUMBERED = re.compile(r"(\d+)(?:\s*[,;:=\t.)]\s*|\s+)(\S.*)")
-_HEADER = re.compile(
-    r"((id|index|idx|label|class)\W+)?(class(es)?|labels?|names?|(class|label)[ _]?names?)", re.IGNORECASE
-)
+# "1 star" is a name, so a bare space follows a number only in a list that counts from 0.
+_NUMBER_FIRST = re.compile(r"(?P<number>\d+)(?:\s*[,;:=\t]\s*|[.)]\s+|\s+-\s+|(?P<bare>\s+))(?P<name>\S.*)")
+_NUMBER_LAST = re.compile(r"(?P<name>.*\S)\s*[,;:=\t]\s*(?P<number>\d+)(?P<bare>)")
+_HEADER = re.compile(r"class(es)?|labels|names|(class|label)[ _]?names?", re.IGNORECASE)
 
 
 def listed_classes(text: str, path: Path) -> list[str]:
-    """One name a line, with or without its number in front; one line of names; or JSON."""
+    """One name a line, with or without its number; one line of names; or JSON."""
     if path.suffix.lower() == ".json":
         return _from_json(text, path)
-    lines = [line for line in (line.strip().rstrip(",;\t ") for line in text.splitlines()) if line]
+    text = text.strip()
+    text = text[1:-1] if text[:1] + text[-1:] in ("[]", "{}") else text
+    lines = [line.strip().rstrip(",;\t ") for line in text.splitlines()]
+    lines = [line for line in lines if line and not line.startswith("# ")]
     if len(lines) == 1:
-        lines = re.split(r"[,;\t]", lines[0].strip("[]"))
-    elif lines and _HEADER.fullmatch(lines[0].strip('"')):
-        lines = lines[1:]
-    numbered = [match for line in lines if (match := _NUMBERED.fullmatch(line))]
-    # "20 km/h" and "30 km/h" are names: numbers count only if they count the lines.
-    if len(numbered) == len(lines) and (
-        names := _in_order({int(match[1]): match[2] for match in numbered}, len(lines))
-    ):
-        lines = names
-    return [_unquoted(line.strip()) for line in lines]
+        lines = [part.strip() for part in re.split(r"[,;\t]", lines[0])]
+    plain = lines[1:] if lines and _HEADER.fullmatch(_unquoted(lines[0])) else lines
+    return [_unquoted(name) for name in _numbered(lines) or _numbered(lines[1:]) or plain]
+
+
+def _numbered(lines: list[str]) -> list[str]:
+    """The names in the order of their numbers, if those count the lines."""
+    for pattern in (_NUMBER_FIRST, _NUMBER_LAST) if len(lines) > 1 else ():
+        matches = [match for line in lines if (match := pattern.fullmatch(line))]
+        names = {int(match["number"]): match["name"] for match in matches}
+        if len(matches) == len(lines) and (0 in names or not any(match["bare"] for match in matches)):
+            return _in_order(names, len(lines))
+    return []
 
 
 def _unquoted(name: str) -> str:

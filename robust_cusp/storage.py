@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import uuid
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,6 +60,15 @@ def read_text(path: Path, encoding: str) -> str:
             f"{path} is not in the encoding {encoding.removesuffix('-sig')}. Save it as UTF-8, or give its encoding: "
             "--encoding cp1252 for Excel's plain CSV, --encoding utf-16 for its Unicode text."
         ) from error
+
+
+def open_zip(path: Path, **options: Any) -> zipfile.ZipFile:
+    """Only with the usual compression: zipfile unpacks the other kinds with no bound on memory."""
+    archive = zipfile.ZipFile(path, **options)
+    if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in archive.infolist()):
+        archive.close()
+        raise InputError(f"{path} is compressed with bzip2, LZMA or the like. Unpack it, or zip it the usual way.")
+    return archive
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -20,7 +20,7 @@ from toys import linear, survives, write_user_files
 from robust_cusp import InputError
 from robust_cusp.data.preprocessing import from_picture
 from robust_cusp.models.loading import load_spec
-from robust_cusp.models.weights import load_weights, read_weights
+from robust_cusp.models.weights import load_weights, read_weights, weights_note
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SAVED, OTHER = (linear(seed=seed)[0].state_dict() for seed in (1, 2))
@@ -96,6 +96,8 @@ def test_a_deeper_network_is_never_loaded_partly(tmp_path):
     [
         ({"state_dict": OTHER, "state_dict_ema": SAVED}, "state_dict_ema"),
         ({"state_dict": under("model.", OTHER) | under("ema.module.")}, "state_dict.ema"),
+        ({"state_dict": SAVED | under("ema.", OTHER)}, "state_dict"),
+        ({**SAVED, "ema": OTHER}, "."),
     ],
 )
 def test_two_sets_that_fit_need_a_choice(tmp_path, content, key):
@@ -104,6 +106,24 @@ def test_two_sets_that_fit_need_a_choice(tmp_path, content, key):
     with pytest.raises(InputError, match="nothing under --weights-key"):
         loaded(tmp_path, content, key="state")
     torch.testing.assert_close(loaded(tmp_path, content, key=key)[1], SAVED)
+
+
+def test_what_is_passed_over_is_named(tmp_path):
+    torch.save({"w": under("model.") | {"temperature": torch.ones(())}, "ema": nn.ReLU()}, tmp_path / "w.pt")
+    weights = read_weights(tmp_path / "w.pt")
+    assert weights_note(weights, load_weights(linear()[0], weights))[1] == "Not loaded from it: w.temperature, ema."
+
+
+def test_a_models_own_state_is_never_replaced_by_a_dummy(tmp_path):
+    class Tempered(nn.Linear):
+        def get_extra_state(self):
+            return {"temperature": np.float64(2)}
+
+        def set_extra_state(self, state):
+            self.temperature = state["temperature"]
+
+    with pytest.raises(InputError, match="only running code could rebuild"):
+        loaded(tmp_path, Tempered(2, 2).state_dict(), Tempered(2, 2))
 
 
 def test_quantised_weights_load(tmp_path):

@@ -124,6 +124,7 @@ def test_a_set_mostly_in_an_unread_format_is_refused_by_name(suffix, name):
         ("seg_train/seg_train", "seg_test/seg_test"),
         ("archive/data/TRAIN", "archive/data/valid"),
         ("training_set", "test set"),
+        ("traindata", "testdata"),
     ],
 )
 def test_splits_are_known_by_their_usual_names(train, test):
@@ -140,6 +141,24 @@ def test_a_wrapper_is_no_class_and_a_class_may_be_called_train():
     assert_is(load_dataset("d").test)
     write_folders("e", names=("bullet_train", "tram"))
     assert_is(load_dataset("e").test)
+    write_folders("f", names=("negative_test", "positive_test"))
+    for side_file in (
+        "features.npy",
+        "labels.npy",
+        "metadata.parquet",
+        *(f"negative_test/{row}.npy" for row in (4, 5)),
+    ):
+        Path("f", side_file).touch()
+    assert_is(load_dataset("f").test)
+
+
+def test_folders_that_are_no_classes_do_not_become_any():
+    write_folders("d/train", TRAIN, ("cat", "dog")), write_folders("d/test", TRAIN, ("images", "masks"))
+    for flat in ("pred", "sample", "unlabeled"):
+        save_picture(IMAGES[0], Path("d", flat, "0.png"))
+    assert load_dataset("d").only_training == "train"
+    write_folders("d/val", names=("cat", "dog"))
+    assert_is(load_dataset("d").test)
 
 
 @pytest.mark.usefixtures("no_figures")
@@ -173,11 +192,31 @@ def write_table(header, cells, encoding="utf-8", folder="images"):
         ("Usage", "Training", "PublicTest"),
         ("data set", "train", "valid"),
         ("is_valid", False, True),
+        ("is_train", "Y", "N"),
+        ("train", 1, 0),
+        ("part_name", "train", "test"),
     ],
 )
 def test_a_csvs_test_rows_are_taken(title, train, test):
     write_table(f"file,label,{title}", lambda row, label: f"images/{row}.png,{label},{train if row < 4 else test}")
     assert_is(load_dataset("t.csv").test), assert_is(load_dataset("t.csv", split="train").test, TRAIN)
+
+
+def test_a_csvs_parts_may_be_those_of_its_pictures_folders():
+    save_picture(IMAGES[0], Path("test/new.png"))
+    write_table("id,label", lambda row, label: f"{row},{label}", folder="train")
+    assert load_dataset("t.csv").only_training == "train"
+    write_table("id,label", lambda row, label: f"{'train' if row < 4 else 'test'}/{row},{label}", folder="test")
+    assert_is(load_dataset("t.csv").test)
+
+
+def test_arrays_and_parquet_may_have_a_split_column():
+    parts = ["train"] * 4 + ["test"] * 4
+    np.savez("d.npz", x=GREY, y=LABELS, split=parts, class_names=np.array(["cat", "dog"])[LABELS])
+    parquet.write_table(pa.table({"image": list(map(encoded, GREY)), "label": LABELS, "split": parts}), "d.parquet")
+    for dataset in map(load_dataset, ("d.npz", "d.parquet")):
+        assert_is(dataset.test), assert_is(dataset.train, TRAIN)
+        assert dataset.test.class_names == ("0", "1")
 
 
 def test_a_csv_without_labelled_or_evident_test_rows_asks():
@@ -236,7 +275,8 @@ def test_another_encoding_is_asked_for_and_then_read(encoding):
             ("c.txt", text)
             for text in (
                 "\ufeffb 2\r\n\r\n a \r\n", "b 2, a", "0 b 2\n1 a", "1: 'a',\n0: 'b 2',", 'class\n"b 2";\na;',
-                "id,name\n0,b 2\n1,a",
+                "ClassId,SignName\n0,b 2\n1,a", "a,1\nb 2,0", "0 - b 2\n1 - a", "# classes\nb 2\na",
+                "{0: 'b 2',\n 1: 'a'}",
             )
         ),
         *(("c.json", text) for text in ('["b 2", "a"]', '{"a": 1, "b 2": 0}', '{"id2label": {"1": "a", "0": "b 2"}}')),
@@ -245,6 +285,12 @@ def test_another_encoding_is_asked_for_and_then_read(encoding):
 def test_a_classes_file_is_read_as_it_is_usually_written(name, text):
     Path(name).write_text(text, encoding="utf-8")
     assert resolve("review", {"classes": name})["classes"] == ("b 2", "a")
+
+
+@pytest.mark.parametrize("names", [("1 star", "2 stars"), ("1.0", "2.0"), ("label", "logo"), ("20 km/h", "30 km/h")])
+def test_names_that_only_look_numbered_or_like_a_header_stay(names):
+    Path("c.txt").write_text("\n".join(names))
+    assert resolve("review", {"classes": "c.txt"})["classes"] == names
 
 
 def test_spellings_of_one_class_are_one_class_but_letters_are_not():
@@ -268,7 +314,7 @@ def test_names_decide_when_a_csv_has_numbers_too():
         load_dataset("t.csv")
 
 
-@pytest.mark.parametrize("keys", ["x_{} y_{}", "X_{} Y_{}", "{}_images {}_labels", "{}X {}Y"])
+@pytest.mark.parametrize("keys", ["x_{} y_{}", "X_{} Y_{}", "{}_images {}_labels", "{}X {}Y", "x{} y{}"])
 @pytest.mark.parametrize("packed", [True, False])
 def test_arrays_are_paired_by_their_names(keys, packed):
     arrays = {
@@ -320,6 +366,10 @@ def test_a_zip_past_the_limit_is_refused_before_it_is_unpacked(monkeypatch):
         archive.writestr("0/a.png", bytes(1001))
     with pytest.raises(InputError, match="limit"):
         load_dataset("d.zip")
+    with zipfile.ZipFile("d.zip", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("0/a.png", b"")
+    with pytest.raises(InputError, match="bzip2"):
+        load_dataset("d.zip")
 
 
 def write_parquet(path, rows, labels=None, column="label"):
@@ -348,7 +398,7 @@ def test_hugging_faces_parquet_is_read_with_its_splits_and_names():
 
 @pytest.mark.parametrize("keys", [("pixel_values", "labels"), ("image", "label")])
 def test_dicts_are_read_singly_or_in_batches(keys):
-    items = [dict(zip(keys, pair, strict=True), index=0) for pair in zip(IMAGES[TEST], LABELS[TEST], strict=True)]
+    items = [dict(zip(keys, pair, strict=True), y=0) for pair in zip(IMAGES[TEST], LABELS[TEST], strict=True)]
     for data in (items, DataLoader(items, batch_size=3), dict(zip(keys, (IMAGES[TEST], LABELS[TEST]), strict=True))):
         assert_is(read_python_data(data, DataOptions()))
 

@@ -2,6 +2,8 @@
 
 import copy
 import threading
+from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -142,6 +144,31 @@ def test_a_module_is_left_as_it_was_after_an_error_and_when_models_share_it():
     assert state_of(model) == before and accuracy(result, "worst-case").tolist() == [survives(*toy, EPS).mean()] * 2
 
 
+class Sealed(dict):
+    def update(self, *_):
+        raise TypeError("read-only")
+
+
+class Hoards(Around):
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.helper, self.recent, self.log = SimpleNamespace(weight=None), deque(maxlen=2), {"sizes": []}
+        self.counts, self.settings = np.zeros(1), Sealed(a=1)
+
+    def forward(self, images):
+        self.helper.weight = self.inner[1].weight if self.helper.weight is None else self.helper.weight
+        self.recent.append(1), self.log["sizes"].append(len(images))
+        self.counts += 1
+        return functional.linear(images.flatten(1), self.helper.weight, self.inner[1].bias)
+
+
+def test_state_further_down_is_put_back_too():
+    toy = linear(count=8)
+    assert is_exact(attacked(model := Hoards(toy[0]), toy), toy)
+    assert (model.helper.weight, len(model.recent), model.log, model.counts[0]) == (None, 0, {"sizes": []}, 0)
+    assert model.settings == {"a": 1}
+
+
 class MonteCarlo(Around):
     def __init__(self, inner):
         super().__init__(inner)
@@ -277,6 +304,7 @@ def test_a_needless_resize_is_found_and_a_model_that_is_merely_weak_is_let_throu
         (linear(shape=(1, 7, 7))[0], "--resize 7"),
         (nn.Sequential(nn.Linear(1, 10), Apply(lambda x: x.mean(dim=(1, 2))), nn.Linear(10, 10)), "channels last"),
         (nn.Linear(36, 10), "flatten"),
+        (nn.Sequential(Apply(lambda x: x.view(4, 36)), linear()[0]), "only batches of 4"),
         (Apply(lambda x: x.no_such_method()), r"no_such_method.*test_users_modules.py, line \d+\. No usual size"),
     ],
 )

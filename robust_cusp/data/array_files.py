@@ -4,8 +4,8 @@ import math
 import shutil
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -18,16 +18,17 @@ from robust_cusp.data.classes import ClassMap, map_classes
 from robust_cusp.data.limits import MAX_ARRAY_BYTES, MAX_RESIDENT_BYTES, check_bytes, check_image_count
 from robust_cusp.data.names import first_named, paired_names, split_kind
 from robust_cusp.data.options import DataOptions
-from robust_cusp.data.parts import WHOLE, from_parts
+from robust_cusp.data.parts import WHOLE, from_parts, parts_in
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError, first_line
+from robust_cusp.storage import open_zip
 
-_NAME_KEYS = ("classes", "classnames", "labelnames", "targetnames")
+_NAME_KEYS = ("classnames", "labelnames", "targetnames")
 _LABEL_BYTES, _NAME_BYTES = MAX_RESIDENT_BYTES // 4, 2**26
 
 
 def read_npz(path: Path, options: DataOptions) -> Dataset:
-    with _readable(path), zipfile.ZipFile(path) as archive:
+    with _readable(path), open_zip(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
 
         def unpack(key: str, limit: int) -> DiskArray:
@@ -40,7 +41,7 @@ def read_npz(path: Path, options: DataOptions) -> Dataset:
                 f"{path} holds the arrays {keys[:8]}, and their names do not say which are images and which labels. "
                 "Save it with numpy.savez(file, x=images, y=labels)."
             )
-        return _dataset(path.name, str(path), pairs, first_named(keys, _NAME_KEYS), unpack, options)
+        return _dataset(path.name, str(path), pairs, keys, unpack, options)
 
 
 def read_npy(path: Path, options: DataOptions) -> Dataset:
@@ -59,14 +60,14 @@ def read_npy(path: Path, options: DataOptions) -> Dataset:
         with _readable(files[key]), files[key].open("rb") as file:
             return _unpack(file, files[key].stat().st_size, str(files[key]), limit)
 
-    return _dataset(path.resolve().name, str(path), pairs, first_named(files, _NAME_KEYS), unpack, options)
+    return _dataset(path.resolve().name, str(path), pairs, list(files), unpack, options)
 
 
 def _dataset(
     name: str,
     origin: str,
     pairs: dict[str, tuple[str, str]],
-    names_key: str | None,
+    keys: list[str],
     unpack: Callable[[str, int], DiskArray],
     options: DataOptions,
 ) -> Dataset:
@@ -74,13 +75,18 @@ def _dataset(
         splits = {part: pair for part, pair in pairs.items() if split_kind(part)}
         own = WHOLE if not splits else "test" if set(map(split_kind, splits)) == {"train"} else "train"
         pairs = {own: pairs[WHOLE]} | splits
-    names: Sequence[str] = unpack(names_key, _NAME_BYTES)[...].astype(str).ravel().tolist() if names_key else ()
+
+    def texts(key: str, limit: int) -> list[str]:
+        return unpack(key, limit)[...].astype(str).ravel().tolist()
+
+    names = texts("classes", _NAME_BYTES) if "classes" in keys else []
+    if not names and (key := first_named(keys, _NAME_KEYS)):
+        with suppress(InputError):  # an array under these names may be anything
+            names = found if len(set(found := texts(key, _NAME_BYTES))) == len(found) else []
 
     @cache
     def named_classes() -> ClassMap:
-        spellings = (
-            text for _, key in pairs.values() for text in unpack(key, _LABEL_BYTES)[...].astype(str).ravel().tolist()
-        )
+        spellings = (text for _, key in pairs.values() for text in texts(key, _LABEL_BYTES))
         return map_classes(spellings, options.classes or tuple(names), origin)
 
     def read(part: str) -> Split:
@@ -90,7 +96,14 @@ def _dataset(
             labels, own = named_classes().labels(labels.astype(str).ravel().tolist()), named_classes().names
         return Split.whole(source, as_labels(labels, images.shape[0], origin), own)
 
-    dataset = from_parts(name, pairs, read, options)
+    if WHOLE in pairs and "split" in keys and (parts := parts_in("split", texts("split", _LABEL_BYTES))):
+        if len(whole := read(WHOLE)) != len(parts):
+            raise InputError(
+                f"{origin} has {len(whole):,} images, but {len(parts):,} entries in split. Mend or drop it."
+            )
+        dataset = from_parts(name, dict.fromkeys(parts), lambda part: whole.rebased(np.array(parts) == part), options)
+    else:
+        dataset = from_parts(name, pairs, read, options)
     return replace(
         dataset, labels_from_names=bool(named_classes.cache_info().currsize) and named_classes().alphabetical
     )

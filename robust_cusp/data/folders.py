@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from robust_cusp.data.classes import class_number, map_classes
+from robust_cusp.data.classes import class_number, map_classes, plain_name
 from robust_cusp.data.limits import check_image_count
 from robust_cusp.data.names import split_kind
 from robust_cusp.data.options import DataOptions
@@ -23,10 +23,11 @@ def read_class_folders(folder: Path, options: DataOptions) -> Dataset:
     name, top = folder.resolve().name, unwrapped(folder, options.classes)
     roots = (
         {root.name: unwrapped(root, options.classes) for root in subfolders(top)}
-        if _holds_splits(top)
+        if _holds_splits(top, options.classes)
         else {WHOLE: top}
     )
-    known = {child.name for root in roots.values() if len(subfolders(root)) > 1 for child in subfolders(root)}
+    training = [root for part, root in roots.items() if split_kind(part) == "train" and len(subfolders(root)) > 1]
+    known = {plain_name(child.name) for root in training for child in subfolders(root)}
     labelled = {part: root for part, root in roots.items() if _has_classes(root, known, options.classes)}
     if not labelled:
         tables = sorted(top.glob("*.csv"))
@@ -67,27 +68,39 @@ def _is_class(name: str, classes: tuple[str, ...]) -> bool:
     return name in classes or (class_number(name) is not None and len(name) < 4)
 
 
-def _holds_splits(folder: Path) -> bool:
-    """One class among many may be called train."""
+def _holds_splits(folder: Path, classes: tuple[str, ...]) -> bool:
+    """A class may be called train too, or positive_test."""
     children = subfolders(folder)
-    named = [child for child in children if split_kind(child.name)]
-    with_classes = {split_kind(child.name) for child in named if subfolders(child)}
-    return bool(named) and (
-        len(named) == len(children) or len(with_classes) > 1 or (bool(with_classes) and 2 * len(named) >= len(children))
-    )
+    kinds = {child: split_kind(child.name) for child in children}
+    nested = [kinds[child] for child in children if subfolders(child)]
+    if all(child.name in classes for child in children):
+        return False
+    if not nested:
+        return None not in kinds.values() and len(set(kinds.values())) > 1
+    return len(set(nested) - {None}) > 1 or 2 * sum(map(bool, nested)) >= len(nested)
 
 
 def _has_classes(root: Path, known: set[str], classes: tuple[str, ...]) -> bool:
-    """A lone folder such as `test/images` is no class of the other splits."""
+    """Folders such as `test/images` are no classes of the training part."""
     names = [child.name for child in subfolders(root)]
-    return len(names) > 1 or (bool(names) and (not known or names[0] in known or _is_class(names[0], classes)))
+    return any(not known or plain_name(name) in known or _is_class(name, classes) for name in names)
+
+
+def holds_pictures(folder: Path) -> bool:
+    files = (file for depth in (1, 2, 3) for file in folder.glob("[!.]*/" * depth + "*"))
+    return any(file.suffix.lower() in SUFFIXES for file in files)
 
 
 def _pictures(root: Path, notes: list[str]) -> list[tuple[str, Path]]:
     files = [(child.name, file) for child in subfolders(root) for file in _files(child)]
     pictures = [(name, file) for name, file in files if file.suffix.lower() in SUFFIXES]
     skipped = [(name, file) for name, file in files if file.suffix.lower() not in SUFFIXES]
-    unread = [(name, file) for name, file in skipped if file.suffix.lower() not in _ANNOTATIONS]
+    stems = {file.with_suffix("") for _, file in pictures}
+    unread = [
+        (name, file)
+        for name, file in skipped
+        if file.suffix.lower() not in _ANNOTATIONS and file.with_suffix("") not in stems
+    ]
     lost_classes = {name for name, _ in unread} - {name for name, _ in pictures}
     if unread and (len(unread) >= len(pictures) or lost_classes):
         suffix = Counter(file.suffix.lower() for _, file in unread).most_common(1)[0][0]

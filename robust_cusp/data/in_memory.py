@@ -27,7 +27,7 @@ def read_python_data(data: Any, options: DataOptions) -> Split:
     fixed for the whole sweep, and memory does not follow its size."""
     if options.split:
         raise InputError("split is for data in files. Pass the images to attack themselves.")
-    if isinstance(data, Mapping) or (isinstance(data, tuple | list) and len(data) == 2 and hasattr(data[0], "shape")):
+    if isinstance(data, Mapping) or (isinstance(data, tuple | list) and len(data) == 2 and _is_images(data[0])):
         images: np.ndarray | DiskArray
         images, labels = _pair(data, options)
     elif isinstance(data, TorchDataset):
@@ -46,15 +46,28 @@ def read_python_data(data: Any, options: DataOptions) -> Split:
     return Split.whole(source, as_labels(labels, images.shape[0], _ORIGIN), options.classes)
 
 
+def _is_images(values: Any) -> bool:
+    """An array, or a list of images, as against a first pair of an image and its label."""
+    return hasattr(values, "shape") or (isinstance(values, list) and len(values) > 2)
+
+
 def _array(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         return (values.float() if values.dtype == torch.bfloat16 else values).detach().cpu().numpy()
-    return np.asarray(as_seen(values) if isinstance(values, Image.Image) else values)
+    if isinstance(values, list) and values and isinstance(values[0], Image.Image | torch.Tensor):
+        values = [_array(value) for value in values]
+    try:
+        return np.asarray(as_seen(values) if isinstance(values, Image.Image) else values)
+    except ValueError as error:
+        raise InputError("The data holds images of different sizes or channels. Give them all one shape.") from error
 
 
 def _pair(item: Any, options: DataOptions) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(item, Mapping):
-        keys = first_named(item, ("pixelvalues", *IMAGE_WORDS)), options.label_column or first_named(item, LABEL_WORDS)
+        keys = (
+            first_named(item, ("pixelvalues", *IMAGE_WORDS[1:], "x")),
+            options.label_column or first_named(item, (*LABEL_WORDS[1:], "y")),
+        )
         if not all(key in item for key in keys):
             raise InputError(
                 f"The data has the keys {list(item)[:8]}. Call the images pixel_values or image, and the labels "

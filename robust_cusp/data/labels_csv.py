@@ -3,7 +3,6 @@
 import unicodedata
 from collections import Counter, defaultdict
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 from robust_cusp.data.classes import class_number, map_classes
@@ -11,7 +10,7 @@ from robust_cusp.data.folders import subfolders
 from robust_cusp.data.limits import check_image_count
 from robust_cusp.data.names import split_kind
 from robust_cusp.data.options import DataOptions
-from robust_cusp.data.parts import from_parts
+from robust_cusp.data.parts import WHOLE, from_parts
 from robust_cusp.data.pictures import SUFFIXES, PictureFiles
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.data.table import Row, read_rows
@@ -22,7 +21,7 @@ def read_labels_csv(path: Path, options: DataOptions) -> Dataset:
     rows = read_rows(path, options)
     check_image_count(len(rows), str(path))
     parts: dict[str, list[Row]] = defaultdict(list)
-    for row in rows:
+    for row in _with_parts_of_folders(path, rows) if rows[0].part == WHOLE else rows:
         parts[row.part].append(row)
     labelled = [part for part, own in parts.items() if any(row.label for row in own)] or list(parts)
     for row in (row for part in labelled for row in parts[part] if not row.file or not row.label):
@@ -32,8 +31,8 @@ def read_labels_csv(path: Path, options: DataOptions) -> Dataset:
 
     # Numbers with names beside them are read as an array's are: --classes can then put the names in another order.
     numbered = {class_number(row.label): row.name for row in rows if row.name}
-    has_names = bool(numbered) and None not in numbered
     spellings = Counter(row.label for row in rows if row.label)
+    has_names = bool(numbered) and None not in numbered and not set(spellings) <= set(options.classes)
     classes = map_classes(spellings, () if has_names else options.classes, str(path))
     names = classes.names
     if has_names:
@@ -48,28 +47,55 @@ def read_labels_csv(path: Path, options: DataOptions) -> Dataset:
     return replace(dataset, notes=(*dataset.notes, classes.note), labels_from_names=classes.alphabetical)
 
 
+def _with_parts_of_folders(table: Path, rows: list[Row]) -> list[Row]:
+    """Where the pictures lie in `train` and `test` folders. A table that is itself called so has been chosen."""
+    kinds = {split_kind(folder.name) for folder in subfolders(table.parent)}
+    if split_kind(table.stem) or not kinds & {"test", "validation"}:
+        return rows
+    above = _Finder().folder_of(table, rows[0]).relative_to(table.parent).parts
+    steps = ([*above, *row.file.replace("\\", "/").split("/")[:-1]] for row in rows)
+    parts = [next(filter(split_kind, folders), WHOLE) for folders in steps]
+    return rows if WHOLE in parts else [replace(row, part=part) for row, part in zip(rows, parts, strict=True)]
+
+
+class _Finder:
+    """Finds pictures by name or stem, in either Unicode form."""
+
+    def __init__(self) -> None:
+        self.listings: dict[Path, dict[str, list[Path]]] = {}
+
+    def matches(self, folder: Path, row: Row) -> list[Path]:
+        if (file := folder / row.file.replace("\\", "/")).is_file():
+            return [file]
+        if file.parent not in self.listings:
+            listing = self.listings[file.parent] = defaultdict(list)
+            for other in sorted(file.parent.iterdir()) if file.parent.is_dir() else ():
+                for key in (other.name, other.stem) if other.suffix.lower() in SUFFIXES else ():
+                    listing[unicodedata.normalize("NFC", key)].append(other)
+        return self.listings[file.parent][unicodedata.normalize("NFC", file.name)]
+
+    def folder_of(self, table: Path, row: Row) -> Path:
+        """The table's own, or one near it. `train/0.png` and `test/0.png` often both exist."""
+        if self.matches(table.parent, row):
+            return table.parent
+        near = (inner for child in subfolders(table.parent) for inner in (child, *subfolders(child)))
+        folders, kind = [inner for inner in near if self.matches(inner, row)], split_kind(row.part or table.stem)
+        fitting = [folder for folder in folders if split_kind(str(folder.relative_to(table.parent))) == kind]
+        if len(folders := fitting or folders) > 1:
+            raise InputError(
+                f"Line {row.line} of {table} lists {row.file!r}, which is in both {folders[0]} and {folders[1]}. "
+                "Write the folder into the CSV, or move the CSV into it."
+            )
+        return folders[0] if folders else table.parent
+
+
 def _files(table: Path, rows: list[Row]) -> list[Path]:
-    @cache
-    def index(folder: Path) -> dict[str, list[Path]]:
-        """Pictures by name and by stem, in either Unicode form."""
-        found = defaultdict(list)
-        for file in sorted(folder.iterdir()) if folder.is_dir() else ():
-            for key in (file.name, file.stem) if file.suffix.lower() in SUFFIXES else ():
-                found[unicodedata.normalize("NFC", key)].append(file)
-        return found
-
-    def matches(folder: Path, row: Row) -> list[Path]:
-        file = folder / row.file.replace("\\", "/")
-        return [file] if file.is_file() else index(file.parent).get(unicodedata.normalize("NFC", file.name), [])
-
-    folder = table.parent
-    if not matches(folder, rows[0]):
-        near = [inner for child in subfolders(folder) for inner in (child, *subfolders(child))]
-        folder = _picture_folder(table, [inner for inner in near if matches(inner, rows[0])], rows[0])
+    finder = _Finder()
+    folder = finder.folder_of(table, rows[0])
     listed: dict[Path, Row] = {}
     for row in rows:
         where = f"Line {row.line} of {table} lists {row.file!r}"
-        if not (found := matches(folder, row)):
+        if not (found := finder.matches(folder, row)):
             raise InputError(f"{where}, which does not exist in {folder}. Paths start from the CSV's folder.")
         if len(found) > 1:
             raise InputError(f"{where}, which could be {found[0].name} or {found[1].name}. Give the extension.")
@@ -79,15 +105,3 @@ def _files(table: Path, rows: list[Row]) -> list[Path]:
             )
         listed[found[0]] = row
     return list(listed)
-
-
-def _picture_folder(table: Path, folders: list[Path], row: Row) -> Path:
-    """Of the folders beside the table that hold its first picture. `train/0.png` and `test/0.png` often both exist."""
-    kind = split_kind(row.part) or split_kind(table.stem)
-    fitting = [folder for folder in folders if split_kind(str(folder.relative_to(table.parent))) == kind]
-    if len(folders := fitting or folders) > 1:
-        raise InputError(
-            f"Line {row.line} of {table} lists {row.file!r}, which is in both {folders[0]} and {folders[1]}. "
-            "Write the folder into the CSV, or move the CSV into it."
-        )
-    return folders[0] if folders else table.parent

@@ -7,18 +7,18 @@ from collections.abc import Iterable
 IMAGE_WORDS = ("x", "images", "image", "imgs", "img", "pixel", "pixels", "data", "inputs", "input", "features")
 LABEL_WORDS = ("y", "labels", "label", "targets", "target", "cls", "class")
 _SPLIT_WORDS = {
-    **dict.fromkeys(["train", "training", "trainset", "trainval"], "train"),
-    **dict.fromkeys(["test", "testing", "testset", "holdout", "t10k"], "test"),
-    **dict.fromkeys(["val", "valid", "validation", "valset", "dev", "eval", "evaluation"], "validation"),
+    **dict.fromkeys(["train", "training", "trn", "trainval"], "train"),
+    **dict.fromkeys(["test", "testing", "tst", "holdout", "t10k"], "test"),
+    **dict.fromkeys(["val", "valid", "validation", "dev", "eval", "evaluation"], "validation"),
 }
+_RUN_TOGETHER = re.compile(r"([xy])?(train(?:ing)?|test(?:ing)?|val(?:id|idation)?)(set|data|images|imgs|labels|[xy])?")
 
 
 def words(name: str) -> list[str]:
     """`seg_train`, `PublicTest` and `test1` each hold a word of their own for the split."""
-    return [
-        word.lower()
-        for word in re.findall(r"t10k|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", unicodedata.normalize("NFKC", name))
-    ]
+    found = re.findall(r"t10k|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", unicodedata.normalize("NFKC", name))
+    runs = (_RUN_TOGETHER.fullmatch(word.lower()) or word.lower() for word in found)
+    return [word for run in runs for word in ([run] if isinstance(run, str) else filter(None, run.groups()))]
 
 
 def split_kind(name: str) -> str | None:

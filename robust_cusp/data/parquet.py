@@ -6,6 +6,7 @@ import re
 import tempfile
 import weakref
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -17,14 +18,14 @@ from robust_cusp.data.classes import map_classes
 from robust_cusp.data.limits import MAX_ARRAY_BYTES, MAX_RESIDENT_BYTES, check_bytes, check_image_count
 from robust_cusp.data.names import IMAGE_WORDS, first_named, split_kind
 from robust_cusp.data.options import DataOptions
-from robust_cusp.data.parts import WHOLE, from_parts
+from robust_cusp.data.parts import WHOLE, from_parts, parts_in
 from robust_cusp.data.pictures import PictureFiles
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.data.table import LABEL_COLUMNS
 from robust_cusp.errors import InputError, first_line
 
 _ROWS_AT_A_TIME = 16
-_UNLABELLED = {"-1", "None"}
+_UNLABELLED = {"-1", ""}
 
 
 class _Spool:
@@ -80,7 +81,19 @@ def _read(path: Path, parts: dict[str, list[Path]], options: DataOptions) -> Dat
     labels = {}
     for part, files in parts.items():
         check_image_count(sum(parquet.read_metadata(file).num_rows for file in files), str(files[0]))
-        labels[part] = [str(value) for file in files for value in _column(file, label)]
+        labels[part] = ["" if value is None else str(value) for file in files for value in _column(file, label)]
+    rows: dict[str, Sequence[int]] = {part: range(len(labels[part])) for part in parts}
+    title = first_named(schema.names, ("split", "partition", "set", "subset"))
+    if (
+        title
+        and list(parts) == [WHOLE]
+        and (cells := parts_in(title, [str(cell) for file in parts[WHOLE] for cell in _column(file, title)]))
+    ):
+        rows = {part: [row for row, cell in enumerate(cells) if cell == part] for part in dict.fromkeys(cells)}
+        parts, labels = (
+            dict.fromkeys(rows, parts[WHOLE]),
+            {part: [labels[WHOLE][row] for row in rows[part]] for part in rows},
+        )
     labelled = [part for part in parts if not set(labels[part]) <= _UNLABELLED]
     for part in (part for part in labelled if set(labels[part]) & _UNLABELLED):
         raise InputError(f"Some rows of {parts[part][0]} have no label. Remove them.")
@@ -89,7 +102,8 @@ def _read(path: Path, parts: dict[str, list[Path]], options: DataOptions) -> Dat
     classes = map_classes(spellings or ["0"], () if names else options.classes, str(path))
 
     def read(part: str) -> Split:
-        source = PictureFiles.checked(_spooled(parts[part], image), options.bit_depth)
+        pictures = _spooled(parts[part], image)
+        source = PictureFiles.checked([pictures[row] for row in rows[part]], options.bit_depth)
         return Split.whole(source, classes.labels(labels[part]), names or classes.names)
 
     dataset = from_parts(path.resolve().name, labelled, read, options, [part for part in parts if part not in labelled])

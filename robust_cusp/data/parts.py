@@ -1,12 +1,14 @@
 """Which part of a data set is attacked, and which is for training."""
 
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 
-from robust_cusp.data.names import split_kind
+from robust_cusp.data.names import first_named, split_kind
 from robust_cusp.data.options import DataOptions
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError, unknown_name
 
+_MOST_PARTS = 12
 WHOLE = ""
 """The only part of data that has no splits."""
 
@@ -31,6 +33,18 @@ def from_parts(
         )
     only_training = test if split_kind(test) == "train" and not options.split else None
     return Dataset(name, attacked, None if train is None else read(train), tuple(notes), only_training=only_training)
+
+
+def parts_in(title: str, cells: Sequence[str]) -> list[str] | None:
+    """Each row's part, if this column holds the splits: its title says so, or its values do."""
+    values = set(cells) - {""}
+    kinds = {split_kind(value) for value in values} if len(values) < _MOST_PARTS else {None}
+    titled = first_named([title], ("split", "partition")) is not None
+    hinted = first_named([title], ("set", "subset", "dataset", "usage", "phase", "stage", "fold")) is not None
+    if not values or not (titled or (None not in kinds and (hinted or len(kinds) > 1)) or {"train", "test"} <= kinds):
+        return None
+    spelling: dict[str, str] = {}
+    return [spelling.setdefault(unicodedata.normalize("NFKC", cell).lower(), cell or "none") for cell in cells]
 
 
 def _wanted(name: str, parts: list[str], wanted: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from robust_cusp.data.array_files import read_npy, read_npz
 from robust_cusp.data.classes import new_labels
-from robust_cusp.data.folders import read_class_folders, subfolders, unwrapped, visible
+from robust_cusp.data.folders import holds_pictures, read_class_folders, subfolders, unwrapped, visible
 from robust_cusp.data.idx import idx_files, read_idx_folder
 from robust_cusp.data.labels_csv import read_labels_csv
 from robust_cusp.data.named import NAMED, embedded_sample, read_named
@@ -55,14 +55,15 @@ def _read_zip(path: Path, options: DataOptions) -> Dataset:
 
 def _read_folder(folder: Path, options: DataOptions) -> Dataset:
     only = subfolders(folder) if len(visible(folder)) == 1 else []
+    has_pictures = holds_pictures(folder)  # then arrays and tables beside them are side files
     for place in (folder, unwrapped(folder), *only):
         if idx_files(place):
             return read_idx_folder(place, folder.resolve().name, options)
         if table := next((file for file in place.iterdir() if file.name.lower() == "labels.csv"), None):
             return read_labels_csv(table, options)
-        if paired_names(file.stem for file in place.glob("*.npy")):
+        if not has_pictures and paired_names(file.stem for file in place.glob("*.npy")):
             return read_npy(place, options)
-    return read_parquet(folder, options) if parquet_files(folder) else read_class_folders(folder, options)
+    return (read_parquet if not has_pictures and parquet_files(folder) else read_class_folders)(folder, options)
 
 
 _READERS = {

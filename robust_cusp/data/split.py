@@ -43,6 +43,13 @@ class Split:
             vars(part)["image_hashes"] = self.image_hashes[rows]
         return part
 
+    def rebased(self, rows: np.ndarray) -> "Split":
+        """These rows as a data set of their own, whose positions count from 0."""
+        return Split.whole(self[rows], self.labels[rows], self.class_names)
+
+    def read(self, positions: np.ndarray) -> np.ndarray:
+        return self.source.read(self.positions[positions])
+
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.source.shape

@@ -8,28 +8,31 @@ from pathlib import Path
 
 from robust_cusp.data.classes import class_number, plain_name
 from robust_cusp.data.limits import MAX_CSV_BYTES, check_bytes
-from robust_cusp.data.names import first_named, split_kind
+from robust_cusp.data.names import first_named
 from robust_cusp.data.options import DataOptions
-from robust_cusp.data.parts import WHOLE
+from robust_cusp.data.parts import WHOLE, parts_in
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.storage import read_text
 
 _FILE_COLUMNS = (
     "file", "filename", "filepath", "path", "image", "imagepath", "imagename", "files", "filenames", "filepaths",
     "paths", "images", "imagefile", "imagefilename", "img", "imgpath", "imgname", "imgfile", "fname", "picture",
-    "photo", "imageid", "imgid", "fileid", "idcode", "id",
+    "photo", "imageid", "imgid", "fileid", "idcode", "id", "name",
 )  # fmt: skip
 LABEL_COLUMNS = (
     "label", "labels", "classid", "class", "target", "category", "labelid", "classindex", "categoryid", "y",
     "classname", "labelname",
 )  # fmt: skip
 _NAME_COLUMNS = ("classname", "labelname", "categoryname", "name")
-_SPLIT_COLUMNS = ("split", "datasplit", "subset", "partition", "set", "dataset", "usage", "phase", "stage", "fold")
 # What true and false stand for.
 _FLAG_COLUMNS = {
     **dict.fromkeys(["isvalid", "isval"], ("validation", "train")),
-    **dict.fromkeys(["istest"], ("test", "train")),
-    **dict.fromkeys(["istrain", "istraining", "istrainingimage", "istrainingimg"], ("train", "test")),
+    **dict.fromkeys(["istest", "test"], ("test", "train")),
+    **dict.fromkeys(["istrain", "train", "istraining", "istrainingimage", "istrainingimg"], ("train", "test")),
+}
+_TRUTHS = {
+    **dict.fromkeys(["1", "1.0", "true", "t", "yes", "y"], True),
+    **dict.fromkeys(["0", "0.0", "false", "f", "no", "n"], False),
 }
 _LINES_ABOVE_HEADER = 20
 
@@ -69,6 +72,14 @@ def read_rows(path: Path, options: DataOptions) -> list[Row]:
     )
 
 
+def _parts(path: Path, title: str, cells: list[str]) -> list[str] | None:
+    if flag := next((meaning for key, meaning in _FLAG_COLUMNS.items() if first_named([title], [key])), None):
+        for cell in (cell for cell in cells if cell.lower() not in _TRUTHS):
+            raise InputError(f"The column {title} of {path} holds {cell!r}. Give true or false, or rename the column.")
+        return [flag[not _TRUTHS[cell.lower()]] for cell in cells]
+    return parts_in(title, cells)
+
+
 def _rows(path: Path, header: list[str], file: str, label: str, lines: list[tuple[int, list[str]]]) -> list[Row]:
     for title in (file, label):
         if sum(other.strip().lower() == title.strip().lower() for other in header) > 1:
@@ -80,14 +91,8 @@ def _rows(path: Path, header: list[str], file: str, label: str, lines: list[tupl
 
     others = [title for title in header if title not in (file, label)]
     labels, parts = column(label), [WHOLE] * len(lines)
-    if flag := first_named(others, _FLAG_COLUMNS):
-        when_true, when_false = next(meaning for key, meaning in _FLAG_COLUMNS.items() if first_named([flag], [key]))
-        parts = [when_true if cell.lower() in ("1", "1.0", "true", "yes") else when_false for cell in column(flag)]
-    # Most of these titles can mean other things too, so their values decide.
-    for title in filter(None, (first_named(others, [word]) for word in reversed(_SPLIT_COLUMNS))):
-        if first_named([title], ["split"]) or any(map(split_kind, set(column(title)))):
-            spelling: dict[str, str] = {}
-            parts = [spelling.setdefault(cell.lower(), cell or "none") for cell in column(title)]
+    for title in others:
+        parts = _parts(path, title, column(title)) or parts
     names = column(None)
     for title in filter(None, (first_named(others, [word]) for word in reversed((*_NAME_COLUMNS, *LABEL_COLUMNS)))):
         pairs = {

@@ -9,6 +9,7 @@ from pathlib import Path, PureWindowsPath
 
 from robust_cusp.data.limits import MAX_ARRAY_BYTES, check_bytes, check_image_count
 from robust_cusp.errors import InputError, first_line
+from robust_cusp.storage import open_zip
 
 
 class Unpacked:
@@ -19,7 +20,7 @@ class Unpacked:
         weakref.finalize(self, shutil.rmtree, self.folder.parent, ignore_errors=True)
         self.folder.mkdir()
         try:
-            with zipfile.ZipFile(path, metadata_encoding=encoding) as archive:
+            with open_zip(path, metadata_encoding=encoding) as archive:
                 self._extract(archive, path)
         except UnicodeDecodeError as error:
             raise InputError(

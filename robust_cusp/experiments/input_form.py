@@ -19,6 +19,7 @@ from robust_cusp.hardware import is_device_fault, private_randomness
 from robust_cusp.models.borrowing import borrowed
 from robust_cusp.models.classifier import Classifier
 from robust_cusp.models.loading import LoadedModel
+from robust_cusp.models.reading import heads_in
 
 _USUAL_SIDES = (224, 32, 28, 64, 96, 128, 256, 299, 384, 227, 160, 192, *range(2, 64))
 
@@ -110,11 +111,14 @@ def _cure(module: nn.Module, images: Tensor) -> str:
 
     def works(make: Callable[[], Tensor]) -> bool:
         try:
-            module(make())
+            batch = make()
+            return bool(heads_in(module(batch), len(batch)))
         except Exception:
             return False
-        return True
 
+    for size in (4, 8, 16, 32, 64, 128):
+        if works(partial(images[:1].repeat, size, 1, 1, 1)):
+            return f"It takes only batches of {size}: let forward() take any number of images, or one."
     for advice, form in (
         ("with the channels last: start forward() with x.permute(0, 2, 3, 1)", lambda: images.permute(0, 2, 3, 1)),
         ("flattened: start forward() with x.flatten(1)", lambda: images.flatten(1)),

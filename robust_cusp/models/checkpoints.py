@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from robust_cusp.errors import InputError, first_line
+from robust_cusp.storage import open_zip
 
 _REBUILDERS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter", "_rebuild_qtensor")
 
@@ -94,7 +95,7 @@ def is_torchscript(path: Path) -> bool:
 
 def _unpickled(path: Path) -> Any:
     if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
+        with open_zip(path) as archive:
             # torch.save writes checksums, unless told not to, but torch.load does not read them.
             if any(member.CRC for member in archive.infolist()) and (member := archive.testzip()):
                 raise ValueError(f"{member} fails its checksum")

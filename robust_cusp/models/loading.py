@@ -16,7 +16,7 @@ from robust_cusp.models.heads import Normalise, SwapRedAndBlue
 from robust_cusp.models.hubs import load_from_hub
 from robust_cusp.models.saving import SavedModel, load_model
 from robust_cusp.models.user_code import import_function
-from robust_cusp.models.weights import load_weights, read_weights
+from robust_cusp.models.weights import load_weights, read_weights, weights_note
 from robust_cusp.storage import with_tuples
 
 HUBS = ("timm", "torchvision")
@@ -105,7 +105,7 @@ def load_spec(
     if weights_file and weights is not None:
         place = load_weights(loaded.module, weights)
         loaded.module.train()  # so that eval() builds anew whatever it had cached from the former weights
-        notes = (*loaded.notes, *[f"The weights are those under {place!r} in {weights_file.name}."] * bool(place))
+        notes = (*loaded.notes, *weights_note(weights, place))
         loaded = replace(loaded, name=weights_file.stem, source=f"{spec} with {weights_file}", notes=notes)
     return loaded
 

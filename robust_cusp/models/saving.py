@@ -41,7 +41,7 @@ def weights_hash(module: nn.Module) -> str:
     digest = hashlib.sha256()
     for name, entry in sorted(module.state_dict().items()):
         for tensor in tree_leaves(entry):  # a quantised layer packs its weights into a tuple
-            if isinstance(tensor, torch.Tensor):
+            if isinstance(tensor, torch.Tensor) and not nn.parameter.is_lazy(tensor):
                 values = tensor.dequantize() if tensor.is_quantized else tensor.detach()
                 digest.update(name.encode())
                 digest.update(values.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())

@@ -2,8 +2,9 @@
 
 import re
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from robust_cusp.errors import InputError
 from robust_cusp.models.checkpoints import Ignored, read_checkpoint
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
-_ANCHORS = 8
+_ANCHORS, _MOST_ENTRIES = 8, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Weights:
     holders: dict[str, str]
     """For each entry, the dict that it was in."""
     origin: Path
+    key: str | None = None
+    """Where the user said that the weights are."""
 
     def under(self, prefix: str) -> dict[str, Any]:
         return {name.removeprefix(prefix): value for name, value in self.entries.items() if name.startswith(prefix)}
@@ -32,7 +35,7 @@ class Weights:
 
 def read_weights(path: Path, key: str | None = None) -> Weights:
     content = read_checkpoint(path)
-    found = list(_flattened(content, "", set()))
+    found = list(islice(_flattened(content, "", ()), _MOST_ENTRIES))
     if not any(isinstance(value, Tensor) for _, _, value in found):
         if isinstance(content, Ignored) or any(isinstance(value, Ignored) for _, _, value in found):
             raise InputError(
@@ -41,25 +44,24 @@ def read_weights(path: Path, key: str | None = None) -> Weights:
             )
         what = f"the keys {list(content)[:6]}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
         raise InputError(f"{path} holds {what}, not a state dict. Save it with torch.save(model.state_dict(), file).")
-    if key is not None:
+    if key := key if key is None else key.strip("."):
         tops = sorted(
             {holder.rstrip(".") or name.split(".")[0] for holder, name, value in found if isinstance(value, Tensor)}
         )
-        if not (found := [entry for entry in found if entry[1].startswith(f"{key.rstrip('.')}.")]):
+        if not (found := [entry for entry in found if entry[1].startswith(f"{key}.")]):
             raise InputError(
                 f"{path} has nothing under --weights-key {key}. It has tensors under {', '.join(tops[:8])}."
             )
-    return Weights({name: value for _, name, value in found}, {name: holder for holder, name, _ in found}, path)
+    return Weights({name: value for _, name, value in found}, {name: holder for holder, name, _ in found}, path, key)
 
 
-def _flattened(content: Any, prefix: str, visited: set[int]) -> Iterator[tuple[str, str, Any]]:
-    if id(content) in visited or prefix.count(".") > 32 or not isinstance(content, Mapping | list | tuple):
+def _flattened(content: Any, prefix: str, above: tuple[int, ...]) -> Iterator[tuple[str, str, Any]]:
+    if id(content) in above or len(above) > 32 or not isinstance(content, Mapping | list | tuple):
         return
-    visited.add(id(content))
     for key, value in content.items() if isinstance(content, Mapping) else enumerate(content):
         if isinstance(key, str | int) and (isinstance(content, Mapping) or isinstance(value, Mapping)):
             yield prefix, f"{prefix}{key}", value
-            yield from _flattened(value, f"{prefix}{key}.", visited)
+            yield from _flattened(value, f"{prefix}{key}.", (*above, id(content)))
 
 
 @dataclass(frozen=True)
@@ -86,11 +88,19 @@ def load_weights(module: nn.Module, weights: Weights) -> str:
             "was saved."
         )
     whole = [fit for fit in fits if not any(fit.problems.values())]
+    whole = [fit for fit in whole if fit.prefix.rstrip(".") == weights.key] or whole
     if not all(fit.has_the_values_of(whole[0]) for fit in whole[1:]):
         raise InputError(
             f"{weights.origin} holds {len(whole)} different sets of weights that fit the model, under "
             f"{', '.join(fit.prefix.rstrip('.') or '.' for fit in whole[:8])}. Pick the one that you ship with "
             "--weights-key."
+        )
+    for name in (
+        name for name, value in whole[0].state.items() if any(isinstance(leaf, Ignored) for leaf in tree_leaves(value))
+    ):
+        raise InputError(
+            f"The model's {name} in {weights.origin} holds an object that only running code could rebuild. Store it as "
+            "tensors and plain numbers."
         )
     state: Any = OrderedDict(whole[0].state)
     state._metadata = getattr(wanted, "_metadata", None)  # quantised layers read their keys by it
@@ -99,6 +109,30 @@ def load_weights(module: nn.Module, weights: Weights) -> str:
     except (RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{weights.origin} does not fit the model: {' '.join(str(error).split())[:300]}") from error
     return whole[0].prefix.rstrip(".")
+
+
+def weights_note(weights: Weights, place: str) -> list[str]:
+    """Where they were, and what was passed over that the shipped model might have used."""
+    prefix = f"{place}." * bool(place)
+    holders = {
+        weights.holders[name]
+        for name in weights.entries
+        if name.startswith(prefix) and isinstance(weights.entries[name], Tensor)
+    }
+    passed_over = [
+        name
+        for name, value in weights.entries.items()
+        if (not name.startswith(prefix) and isinstance(value, Tensor) and weights.holders[name] in holders)
+        or (
+            re.search(r"(^|[._])ema($|_)", name, re.IGNORECASE)
+            and not f"{name}.".startswith(prefix or "/")
+            and not prefix.startswith(name)
+        )
+    ]
+    notes = [f"The weights are those under {place!r} in {weights.origin.name}."] * bool(place)
+    return notes + [f"Not loaded from it: {', '.join(passed_over[:4])}{', ...' * bool(passed_over[4:])}."] * bool(
+        passed_over
+    )
 
 
 def _fits(wanted: Mapping[str, Any], weights: Weights) -> Iterator[_Fit]:
@@ -116,12 +150,12 @@ def _fits(wanted: Mapping[str, Any], weights: Weights) -> Iterator[_Fit]:
         }
         for prefix in prefixes:
             found = True
-            yield _fit(wanted, own, weights, prefix)
+            yield _fit(wanted, own, weights, prefix, prefixes)
         if len({name.partition(".")[0] for name in own}) > 1 or not all("." in name for name in own) or found:
             break
         own = {name.partition(".")[2]: full for name, full in own.items()}
     if not found:
-        yield _fit(wanted, {name: name for name in wanted}, weights, weights.holders[stored[0]] if stored else "")
+        yield _fit(wanted, {name: name for name in wanted}, weights, weights.holders[stored[0]] if stored else "", ())
 
 
 def _with_wrappers(name: str) -> str:
@@ -129,8 +163,16 @@ def _with_wrappers(name: str) -> str:
     return r"(?<![^.])" + r"\.(?:(?:module|_orig_mod)\.)*".join(map(re.escape, name.split("."))) + "$"
 
 
-def _fit(wanted: Mapping[str, Any], own: dict[str, str], weights: Weights, prefix: str) -> _Fit:
+def _fit(wanted: Mapping[str, Any], own: dict[str, str], weights: Weights, prefix: str, rivals: Iterable[str]) -> _Fit:
     given = weights.under(prefix)
+    # Another whole set may stand among these weights, as `ema.` does. Part of one is a layer that the model lacks.
+    inner = tuple(
+        other.removeprefix(prefix)
+        for other in rivals
+        if other != prefix
+        and other.startswith(prefix)
+        and all(other + name in weights.entries for name in own if not name.endswith("num_batches_tracked"))
+    )
     used = {name: own[plain] for name in given if (plain := _WRAPPERS.sub("", name)) in own}
     used |= {name: name for name in given if name in wanted}
     # Old checkpoints lack this counter, and nothing reads it in eval mode.
@@ -141,7 +183,10 @@ def _fit(wanted: Mapping[str, Any], own: dict[str, str], weights: Weights, prefi
     extra = [
         name
         for name, value in given.items()
-        if name not in used and isinstance(value, Tensor) and weights.holders[prefix + name] in beside
+        if name not in used
+        and not name.startswith(inner)
+        and isinstance(value, Tensor)
+        and weights.holders[prefix + name] in beside
     ]
     reshaped = [
         f"{name} is {tuple(getattr(value, 'shape', ()))} in the file but {tuple(wanted[name].shape)} in the model"
@@ -150,7 +195,7 @@ def _fit(wanted: Mapping[str, Any], own: dict[str, str], weights: Weights, prefi
         and not nn.parameter.is_lazy(wanted[name])
         and getattr(value, "shape", None) != wanted[name].shape
     ]
-    missing = [name for name in wanted if name not in state]
+    missing = [name for name in wanted if name not in state or getattr(state[name], "is_meta", False)]
     return _Fit(
         prefix, state, {"missing from the file": missing, "not in the model": extra, "of another shape": reshaped}
     )
