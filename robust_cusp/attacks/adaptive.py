@@ -193,10 +193,10 @@ class Adaptive:
         """The flagged images at which the score's gradient is of no use: they say little about the detector."""
         if not len(rows := self._flagged()):
             return rows
-        failures = audit_score(self.exact, self.alarm.score, self.ball[rows], self.best[rows], self.generator)
+        failures = audit_score(self.exact, self.alarm.score, self.ball[rows], self.best.images[rows], self.generator)
         # A leap that let other images slip by luck might have let these slip too.
         if len(slipped := self.everyone[self.unflagged & ~self.clean_wrong][: self.budget.probes]):
-            leaps = leaping(self.exact, self.alarm.score, self.ball[slipped], self.best[slipped], self.generator)
+            leaps = leaping(self.exact, self.alarm.score, self.ball[slipped], self.best.images[slipped], self.generator)
             failures["wrong-score-gradient"] |= leaps.sum() > len(slipped) / 2
         self.counts.update({"audited": len(rows)} | {check: int(failed.sum()) for check, failed in failures.items()})
         return rows[torch.stack(list(failures.values())).any(dim=0)]

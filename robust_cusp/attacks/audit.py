@@ -10,7 +10,6 @@ from torch.nn.functional import pad
 from robust_cusp.attacks.balls import Ball, make_ball
 from robust_cusp.attacks.differences import delivered_share, jumps, same_draws, wrong_gradients
 from robust_cusp.attacks.evasion import score_objective
-from robust_cusp.attacks.judge import Judgement
 from robust_cusp.attacks.objectives import Objective, Reading, leads, margin, top_rivals
 from robust_cusp.attacks.search import Search
 from robust_cusp.models.output import Output, Score
@@ -53,19 +52,19 @@ def audit(
 
 
 def audit_score(
-    search: Search, score: Score, ball: Ball, flagged: Judgement, generator: torch.Generator
+    search: Search, score: Score, ball: Ball, points: Tensor, generator: torch.Generator
 ) -> dict[str, Tensor]:
     """For each self-check on a score, which of these wrong but flagged images fail it."""
-    objective, points = score_objective(search, score, flagged.prediction), flagged.images
+    objective = score_objective(search, score)
     flat = ~objective.with_gradient(points)[1].flatten(1).any(dim=1)
     wrong = torch.zeros_like(flat)
     if len(rows := (~flat).nonzero()[:, 0]):
-        objective, points, ball = objective[rows], points[rows], ball[rows]
+        points, ball = points[rows], ball[rows]
         near_clean = torch.lerp(ball.centre, ball.start(generator), 0.1)
         # A score may well be flat on clean images, or anywhere far below its threshold.
         sloped = objective.with_gradient(near_clean)[1].flatten(1).any(dim=1)
         at_clean = torch.zeros_like(sloped)
-        at_clean[sloped] = wrong_gradients(objective[sloped], near_clean[sloped], generator)
+        at_clean[sloped] = wrong_gradients(objective, near_clean[sloped], generator)
         rise = (objective(ball.centre).value - objective(points).value).abs()
         aside = torch.lerp(points, ball.start(generator), 0.05)
         idle = delivered_share(objective, aside, ball, _STEP_SHARE * ball.eps, rise / 2) < _WEAK
@@ -73,16 +72,16 @@ def audit_score(
         wrong[rows] = (
             at_clean
             | wrong_gradients(objective, points, generator)
-            | leaping(search, score, ball, flagged[rows], generator)
+            | leaping(search, score, ball, points, generator)
             | (idle & (idle.sum() > max(2, len(idle) / 2)))
         )
     return {"score-without-gradient": flat, "wrong-score-gradient": wrong}
 
 
-def leaping(search: Search, score: Score, ball: Ball, attacked: Judgement, generator: torch.Generator) -> Tensor:
+def leaping(search: Search, score: Score, ball: Ball, attacked: Tensor, generator: torch.Generator) -> Tensor:
     """Where the score leaps on the way from the clean image to the attacked one."""
     near_clean = torch.lerp(ball.centre, ball.start(generator), 0.1)
-    return jumps(score_objective(search, score, attacked.prediction), near_clean, attacked.images)
+    return jumps(score_objective(search, score), near_clean, attacked)
 
 
 def beats_the_gradient(search: Search, clean: Tensor, by_gradient: Tensor, otherwise: Tensor) -> Tensor:

@@ -86,24 +86,29 @@ def jumps(objective: Objective, start: Tensor, end: Tensor) -> Tensor:
     """Where much of the change from `start` to `end` comes in one leap, of which the gradient knows nothing.
 
     The half of the way that the gradient explains worse is halved again: a curve is soon explained, a leap never. A
-    leap at which the objective's success changes too does not count.
+    leap where the prediction changes does not count, since many scores depend on the class.
     """
 
     def read(images: Tensor) -> Tensor:
         reading, gradient = _sloped(objective, images)
-        return torch.stack([reading.value, _predicted(gradient, start, end), reading.success], dim=1)
+        return torch.stack([reading.value, _predicted(gradient, start, end)], dim=1)
 
     def unexplained(low: Tensor, high: Tensor, width: float) -> Tensor:
         return (high[:, 0] - low[:, 0] - width * (low[:, 1] + high[:, 1]) / 2).abs()
 
     low, high = read(start), read(end)
     place, tolerance = torch.zeros_like(low[:, 0]), _JUMP_SHARE * (high[:, 0] - low[:, 0]).abs()
-    leaps = unexplained(low, high, 1.0) > tolerance
-    for width in (2.0 ** -(count + 1) for count in range(_HALVINGS)):
+    leaps = unexplained(low, high, width := 1.0) > tolerance
+    for _ in range(_HALVINGS):
         if not leaps.any():
-            break
+            return leaps
+        width /= 2
         middle = read(torch.lerp(start, end, per_image(place + width)))
         later = unexplained(middle, high, width) > unexplained(low, middle, width)
         low, high, place = middle.where(later[:, None], low), high.where(later[:, None], middle), place + width * later
         leaps &= unexplained(low, high, width) > tolerance
-    return leaps & (low[:, 2] == high[:, 2])
+    predictions = []
+    for share in (place, place + width):
+        with same_draws(objective.search):
+            predictions.append(objective.search.evidence(torch.lerp(start, end, per_image(share))).argmax(dim=1))
+    return leaps & (predictions[0] == predictions[1])

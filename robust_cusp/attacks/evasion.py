@@ -48,14 +48,12 @@ def unsquashed(score: Score) -> Score:
     return call
 
 
-def score_objective(search: Search, score: Score, predictions: Tensor | None = None) -> Objective:
-    """Climbs as the score falls. It succeeds where the model still gives `predictions`."""
+def score_objective(search: Search, score: Score) -> Objective:
+    """Climbs as the score falls, and never succeeds."""
     slope = unsquashed(score)
-
-    def loss(output: Output, *wanted: Tensor) -> Reading:
-        return Reading(-slope(output), output.prediction == wanted[0] if wanted else output.has_answer)
-
-    return Objective(search, loss, () if predictions is None else (predictions,))
+    return Objective(
+        search, lambda output: Reading(value := -slope(output), torch.zeros_like(value, dtype=torch.bool)), ()
+    )
 
 
 def evasion_value(lead: Tensor, score: Tensor, threshold: Tensor, floor: Tensor, slack: float) -> Tensor:
