@@ -24,6 +24,8 @@ def exits_refused(*others: type[Exception]) -> Iterator[None]:
     try:
         yield
     except exits as error:
+        if isinstance(error.__context__, BrokenPipeError):  # how rich answers a closed pipe
+            raise
         where = traceback.extract_tb(error.__traceback__)[-1]
         raise InputError(
             f"{where.filename}, line {where.lineno}, called exit ({first_line(error)}) "

@@ -197,7 +197,7 @@ class Adaptive:
         # A leap that let other images slip by luck might have let these slip too.
         if len(slipped := self.everyone[self.unflagged & ~self.clean_wrong][: self.budget.probes]):
             leaps = leaping(self.exact, self.alarm.score, self.ball[slipped], self.best.images[slipped], self.generator)
-            failures["wrong-score-gradient"] |= leaps.sum() > len(slipped) / 2
+            failures["wrong-score-gradient"] |= (leaps.sum() > len(slipped) / 2) & ~failures["score-without-gradient"]
         self.counts.update({"audited": len(rows)} | {check: int(failed.sum()) for check, failed in failures.items()})
         return rows[torch.stack(list(failures.values())).any(dim=0)]
 

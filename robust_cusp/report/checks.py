@@ -2,6 +2,7 @@
 
 from robust_cusp.report.wording import Finding
 from robust_cusp.results import Sweep
+from robust_cusp.settings import SCORES
 
 
 def check_findings(sweep: Sweep) -> list[Finding]:
@@ -13,7 +14,8 @@ def check_findings(sweep: Sweep) -> list[Finding]:
             if check.cured:
                 found.append(Finding(check.id, "info", f"{seen} {check.kind.cure}"))
             else:
-                advice = "" if (name, check.kind.advice) in advised else f" {check.kind.advice}"
+                not_theirs = check.score in SCORES and check.id.endswith("gradient")  # they cannot rewrite our scores
+                advice = "" if not_theirs or (name, check.kind.advice) in advised else f" {check.kind.advice}"
                 advised.add((name, check.kind.advice))
                 found.append(Finding(check.id, "warning", seen + advice))
     return found

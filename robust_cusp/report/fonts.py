@@ -11,7 +11,8 @@ HOUSE_FONT = "DejaVu Sans"
 @cache
 def _family_with(character: str) -> str | None:
     """An installed one that has it. The Last Resort font has a box for everything."""
-    fonts = sorted(font_manager.fontManager.ttflist, key=lambda font: (font.name != HOUSE_FONT, font.name))
+    upright = (font for font in font_manager.fontManager.ttflist if (font.style, font.weight) == ("normal", 400))
+    fonts = sorted(upright, key=lambda font: (font.name != HOUSE_FONT, font.name))
     families = dict.fromkeys(font.name for font in fonts if not font.name.startswith("Last Resort"))
     return next((family for family in families if ord(character) in _characters(family)), None)
 
