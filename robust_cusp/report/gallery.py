@@ -3,6 +3,7 @@
 import numpy as np
 
 from robust_cusp.report import style
+from robust_cusp.report.fonts import HOUSE_FONT
 from robust_cusp.report.style import Plate
 from robust_cusp.report.wording import budget, class_name
 from robust_cusp.results import Sweep
@@ -31,7 +32,9 @@ def gallery_plate(sweep: Sweep) -> Plate:
         entry = shown[attack]
         norm = sweep.samples.loc[sweep.samples["attack"] == attack, "norm"].iloc[0]
         group.suptitle(
-            "clean" if attack == "clean" else f"{attack}, {budget(norm, float(entry['eps']))}", fontweight="bold"
+            "clean" if attack == "clean" else f"{attack}, {budget(norm, float(entry['eps']))}",
+            fontweight="bold",
+            fontfamily=HOUSE_FONT,
         )
         for row, panels in enumerate(group.subplots(count, len(parts), squeeze=False)):
             change = entry["images"][row].astype(np.float32) - clean["images"][row]
