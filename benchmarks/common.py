@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from robust_cusp.hardware import device_name, has_native_bf16
+from robust_cusp.runtime.devices import device_name, has_native_bf16
 
 
 @dataclass(frozen=True)

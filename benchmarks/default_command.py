@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from common import print_table, run_measured
 
-from robust_cusp.storage import CACHE_VARIABLE
+from robust_cusp.runtime.storage import CACHE_VARIABLE
 
 
 def main() -> None:

@@ -24,20 +24,20 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from robust_cusp import sweep
-from robust_cusp.attacks.gradient import PGD_REACH
+from robust_cusp.attacks.gradient.pgd import PGD_REACH
 from robust_cusp.data.partition import partition
 from robust_cusp.data.sources import load_dataset
-from robust_cusp.epsilon import parse_eps
-from robust_cusp.hardware import choose_device, has_native_bf16, keep_freed_memory
-from robust_cusp.training.recipe import Recipe
+from robust_cusp.models.networks.recipe import Recipe
+from robust_cusp.runtime.devices import choose_device, has_native_bf16, keep_freed_memory
+from robust_cusp.threats.epsilon import parse_eps
 from robust_cusp.training.store import ModelStore
 
 STEPS = 20
 OURS = "robust-cusp"
 STAGES = {
-    "self-checks": "robust_cusp.experiments.planning.diagnose",
-    "steps": "robust_cusp.attacks.single.pgd",
-    "more steps for near misses": "robust_cusp.attacks.single.apgd",
+    "self-checks": "robust_cusp.evaluation.engine.planning.diagnose",
+    "steps": "robust_cusp.evaluation.engine.single_attacks.pgd",
+    "more steps for near misses": "robust_cusp.evaluation.engine.single_attacks.apgd",
 }
 Attack = Callable[[Tensor, Tensor], Tensor]
 
@@ -171,7 +171,7 @@ def compare(title: str, job: Job, peers: list[str], rounds: int) -> list[list[st
             runs[OURS].append(timed(partial(our_sweep, job)))
     rates = {OURS: matrix_rate(device, torch.bfloat16 if has_native_bf16(device) else torch.float32)}
     if job.steps > 1 and has_native_bf16(device):
-        with mock.patch("robust_cusp.models.fast.has_native_bf16", return_value=False):
+        with mock.patch("robust_cusp.models.views.fast_copy.has_native_bf16", return_value=False):
             runs[f"{OURS}, float32 only"] = [timed(partial(our_sweep, job))]
         rates[f"{OURS}, float32 only"] = matrix_rate(device, torch.float32)
 

@@ -13,10 +13,10 @@ from torchvision import transforms
 
 from robust_cusp.data.sources import load_dataset
 from robust_cusp.data.split import Split
-from robust_cusp.hardware import choose_device, keep_freed_memory
+from robust_cusp.models.networks.recipe import Recipe
+from robust_cusp.runtime.devices import choose_device, keep_freed_memory
 from robust_cusp.training.batches import ResidentData
 from robust_cusp.training.loop import Trainer, initial_network
-from robust_cusp.training.recipe import Recipe
 
 ROUNDS = 5
 
@@ -65,7 +65,7 @@ def main() -> None:
     assert train is not None
     for width, count in zip(options.widths, options.images, strict=True):
         baseline, cusp = (Recipe(method, width=width, epochs=ROUNDS) for method in ("baseline", "cusp"))
-        float32 = mock.patch("robust_cusp.hardware.has_native_bf16", return_value=False)
+        float32 = mock.patch("robust_cusp.runtime.devices.has_native_bf16", return_value=False)
         loops = {
             "plain loop": plain_loop(baseline, train[:count], device),
             "baseline": our_loop(baseline, train[:count], device),

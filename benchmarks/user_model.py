@@ -58,7 +58,7 @@ def main() -> None:
     import pandas as pd
     from common import print_table, run_measured
 
-    from robust_cusp.hardware import choose_device
+    from robust_cusp.runtime.devices import choose_device
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=512)

@@ -14,9 +14,9 @@ from torch import nn
 
 import robust_cusp
 from robust_cusp.data.sources import load_dataset
-from robust_cusp.epsilon import format_eps, parse_eps
-from robust_cusp.hardware import choose_device
-from robust_cusp.models.loading import load_spec
+from robust_cusp.models.loading.formats import load_spec
+from robust_cusp.runtime.devices import choose_device
+from robust_cusp.threats.epsilon import format_eps, parse_eps
 
 IMAGES = 200
 

@@ -7,11 +7,11 @@ __version__ = "0.3.0"
 
 # Imported on first use, so that the command line answers before torch has loaded.
 _EXPORTS = {
-    "api": ("Result", "load_model", "review", "sweep"),
+    "api.sweeps": ("Result", "load_model", "review", "sweep"),
     "errors": ("InputError",),
-    "models.heads": ("ConfidenceNetwork", "CuspHead", "dirichlet_output"),
+    "models.networks.heads": ("ConfidenceNetwork", "CuspHead", "dirichlet_output"),
     "models.output": ("Output",),
-    "models.patterns": ("make_patterns",),
+    "models.networks.patterns": ("make_patterns",),
     "training.losses": ("confidence_loss", "cusp_loss", "dirichlet_loss"),
 }
 __all__ = [
@@ -20,11 +20,11 @@ __all__ = [
 ]  # fmt: skip
 
 if TYPE_CHECKING:
-    from robust_cusp.api import Result, load_model, review, sweep
+    from robust_cusp.api.sweeps import Result, load_model, review, sweep
     from robust_cusp.errors import InputError
-    from robust_cusp.models.heads import ConfidenceNetwork, CuspHead, dirichlet_output
+    from robust_cusp.models.networks.heads import ConfidenceNetwork, CuspHead, dirichlet_output
+    from robust_cusp.models.networks.patterns import make_patterns
     from robust_cusp.models.output import Output
-    from robust_cusp.models.patterns import make_patterns
     from robust_cusp.training.losses import confidence_loss, cusp_loss, dirichlet_loss
 else:
 

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-import robust_cusp.api  # noqa: F401 (before `no_figures` can replace a name that it imports)
+import robust_cusp.api.sweeps  # noqa: F401 (before `no_figures` can replace a name that it imports)
 from robust_cusp.cli.app import main
 
 
@@ -30,4 +30,4 @@ def cli(monkeypatch, capsys, tmp_path):
 @pytest.fixture
 def no_figures(monkeypatch):
     """Drawing takes most of a small run's time; the tests of reports keep it."""
-    monkeypatch.setattr("robust_cusp.report.page.plates", lambda result: {})
+    monkeypatch.setattr("robust_cusp.report.page.draw_figures", lambda result: {})

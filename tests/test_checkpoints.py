@@ -19,8 +19,8 @@ from toys import linear, survives, write_user_files
 
 from robust_cusp import InputError
 from robust_cusp.data.preprocessing import from_picture
-from robust_cusp.models.loading import load_spec
-from robust_cusp.models.weights import load_weights, read_weights, weights_note
+from robust_cusp.models.loading.formats import load_spec
+from robust_cusp.models.loading.weights import load_weights, read_weights, weights_note
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SAVED, OTHER = (linear(seed=seed)[0].state_dict() for seed in (1, 2))

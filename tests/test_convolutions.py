@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from robust_cusp.models.convolutions import PixelConv, WinogradConv, convolutions_to_bf16, use_winograd
+from robust_cusp.models.views.convolutions import PixelConv, WinogradConv, convolutions_to_bf16, use_winograd
 
 
 def relative_error(found, expected):

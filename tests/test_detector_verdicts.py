@@ -8,11 +8,11 @@ from toys import check_of, doubts, linear
 
 import robust_cusp
 from robust_cusp import InputError
-from robust_cusp.attacks.audit import leaping
-from robust_cusp.attacks.balls import make_ball
-from robust_cusp.attacks.search import Search
-from robust_cusp.experiments.subjects import _threshold_checks
-from robust_cusp.models.classifier import Classifier
+from robust_cusp.attacks.checks.audit import leaping
+from robust_cusp.evaluation.preparation.subjects import _threshold_checks
+from robust_cusp.models.model import Model
+from robust_cusp.models.views.view import View
+from robust_cusp.threats.region import make_region
 
 
 def watched(score, count=80, **options):
@@ -80,12 +80,12 @@ def test_a_sound_score_holds_and_its_share_is_a_lower_bound():
 
 def test_a_score_that_depends_on_the_predicted_class_may_leap_with_it():
     model, images, _ = linear(count=40)
-    search, generator = Search(Classifier(model, torch.device("cpu"))), torch.Generator().manual_seed(0)
-    ball, elsewhere = make_ball("linf", images, 0.01), images.flip(0)
+    view, generator = View(Model(model, torch.device("cpu"))), torch.Generator().manual_seed(0)
+    region, elsewhere = make_region("linf", images, 0.01), images.flip(0)
     assert not leaping(
-        search, lambda output: output.logits.amax(1) + 9 * output.prediction, ball, elsewhere, generator
+        view, lambda output: output.logits.amax(1) + 9 * output.prediction, region, elsewhere, generator
     ).any()
-    assert leaping(search, lambda output: output.logits[:, 0].floor(), ball, elsewhere, generator).sum() > 20
+    assert leaping(view, lambda output: output.logits[:, 0].floor(), region, elsewhere, generator).sum() > 20
 
 
 def test_a_detector_does_not_hold_on_a_model_in_doubt():

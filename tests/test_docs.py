@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from robust_cusp.cli.options import OPTIONS
+from robust_cusp.config.options import OPTIONS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "reports" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -16,19 +16,19 @@ import pytest
 from toys import survives, write_shapes, write_user_files
 
 from robust_cusp import InputError
-from robust_cusp.runs import RunFolder, claimed
+from robust_cusp.evaluation.runs import RunFolder, claimed
 from robust_cusp.training.loop import Trainer
 
 # Runs the command line without figures, logs each epoch and chunk, and sends itself a signal before the nth of them.
 # The second of two processes has room to train on only 10 images at a time.
 DRIVER = """
 import os, signal, sys
-import robust_cusp.experiments.evasion as evasion, robust_cusp.report.page as page, robust_cusp.runs as runs
+import robust_cusp.evaluation.engine.sweep as evasion, robust_cusp.report.page as page, robust_cusp.evaluation.runs as runs
 from robust_cusp.cli.app import main
 from robust_cusp.training.loop import Trainer
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs are born ignoring it
-page.plates = lambda result: {}
+page.draw_figures = lambda result: {}
 evasion._CHUNK_LIMITS["cpu"] = (20, 10**6)
 left = [int(os.environ.get("DIE_AT", -1))]
 

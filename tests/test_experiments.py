@@ -15,16 +15,16 @@ from sklearn.neighbors import NearestNeighbors
 from toys import shapes_data, write_shapes
 
 from robust_cusp import metrics
-from robust_cusp.cli.requests import experiment_request
+from robust_cusp.config.requests import experiment_request
 from robust_cusp.data.damage import class_pairs, corrupt, flip_labels
 from robust_cusp.data.named import NAMED
 from robust_cusp.data.sources import load_dataset
-from robust_cusp.experiments.label_flip import rises_by_group
-from robust_cusp.experiments.study import over_seeds
+from robust_cusp.evaluation.results import Study
 from robust_cusp.models.output import Output
 from robust_cusp.report.study_findings import STUDIES, _rise_in_words
-from robust_cusp.results import Study
 from robust_cusp.scores import features
+from robust_cusp.studies.label_flip import rises_by_group
+from robust_cusp.studies.setup import over_seeds
 
 TINY = ["--width", 4, "--epochs", 6, "--learning-rate", 0.01, "--train-batch-size", 32]
 
@@ -206,7 +206,7 @@ def test_a_model_beats_adversarial_training_only_in_every_seed_and_beyond_doubt(
     "recipe", sorted((Path(__file__).parents[1] / "experiments").rglob("*.toml")), ids=lambda path: path.stem
 )
 def test_the_shipped_recipes_are_valid(recipe):
-    from robust_cusp.cli import options, requests
+    from robust_cusp.config import options, requests
 
     assert tomllib.loads(recipe.read_text())["data"] in (*NAMED, "tiny-imagenet")
     if "experiment =" in recipe.read_text():

@@ -17,10 +17,10 @@ from toys import Apply, accuracy, linear, small_cnn, survives
 
 import robust_cusp
 from robust_cusp import InputError
-from robust_cusp.models.classifier import Classifier
-from robust_cusp.models.fast import fold_batch_norms
-from robust_cusp.models.loading import load_spec
-from robust_cusp.models.weights import load_weights, read_weights
+from robust_cusp.models.loading.formats import load_spec
+from robust_cusp.models.loading.weights import load_weights, read_weights
+from robust_cusp.models.model import Model
+from robust_cusp.models.views.fast_copy import fold_batch_norms
 
 
 def quick(model, data, **options):
@@ -160,7 +160,7 @@ def test_an_exported_model_leaves_the_device_that_it_was_exported_on(tmp_path):
     torch.export.save(torch.export.export(shifted, (images,)), path := tmp_path / "net.pt2")
     loaded, elsewhere = load_spec(str(path), trusted=True), torch.device("meta")
     torch.testing.assert_close(loaded.on_pixels(images.device)(images), shifted(images))
-    assert Classifier(loaded.on_pixels(elsewhere), elsewhere)(images.to(elsewhere)).logits.device == elsewhere
+    assert Model(loaded.on_pixels(elsewhere), elsewhere)(images.to(elsewhere)).logits.device == elsewhere
 
 
 @pytest.mark.parametrize("spec", ["torchvision:resnet18", "timm:resnet18.a1_in1k"])
@@ -289,7 +289,7 @@ class Wide(nn.Module):
 
 @pytest.mark.parametrize("trouble", [None, "skip", "offset", "late offset", "view", "precision"])
 def test_users_models_take_the_fast_path_only_where_it_is_as_strong(trouble, monkeypatch):
-    monkeypatch.setattr("robust_cusp.models.fast.has_native_bf16", lambda device: True)
+    monkeypatch.setattr("robust_cusp.models.views.fast_copy.has_native_bf16", lambda device: True)
     model, images = Wide(trouble).eval(), torch.rand(24, 3, 4, 4)
     result = robust_cusp.sweep(model, (images, model(images).argmax(dim=1)), 0.1, attacks="pgd", steps=3, device="cpu")
     assert result.record["models"][0]["search_precision"] == (

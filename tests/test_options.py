@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from robust_cusp.cli import requests
-from robust_cusp.cli.options import resolve
-from robust_cusp.epsilon import parse_eps
+from robust_cusp.config import requests
+from robust_cusp.config.options import resolve
+from robust_cusp.threats.epsilon import parse_eps
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_config_file_saved_on_windows_is_read_and_the_command_line_wins(tmp_pa
     "suite", sorted((Path(__file__).parents[1] / "attacks").glob("*.toml")), ids=lambda path: path.name
 )
 def test_the_shipped_suites_are_valid(suite):
-    from robust_cusp.experiments.evasion import check_libraries
+    from robust_cusp.evaluation.engine.sweep import check_libraries
 
     settings = requests.sweep_settings(resolve("attack", {"config": str(suite)}), review=False)
     check_libraries(settings)

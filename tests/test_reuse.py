@@ -11,9 +11,9 @@ from toys import Apply, linear, write_shapes, write_user_files
 
 import robust_cusp
 from robust_cusp import InputError
-from robust_cusp.models.saving import weights_hash
-from robust_cusp.models.weights import read_weights
-from robust_cusp.runs import RunFolder
+from robust_cusp.evaluation.runs import RunFolder
+from robust_cusp.models.loading.weights import read_weights
+from robust_cusp.models.networks.saving import weights_hash
 from robust_cusp.training.loop import Trainer
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -80,7 +80,7 @@ def test_a_finished_run_is_refused_once_an_imported_file_changes_what_it_does(pr
 def test_an_interrupted_run_keeps_its_work_only_for_the_same_model(project):
     change = {"before": "x + 0.3 * (x - x.mean((2, 3), keepdim=True))"}
     interrupted(project)
-    with mock.patch("robust_cusp.experiments.evasion.ChunkSweep", side_effect=AssertionError):
+    with mock.patch("robust_cusp.evaluation.engine.sweep.ChunkSweep", side_effect=AssertionError):
         interrupted(project)
     assert project(**change)[0] == project(out="fresh", **change)[0] == 0
     assert Path("run/samples.parquet").read_bytes() == Path("fresh/samples.parquet").read_bytes()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import robust_cusp
-from robust_cusp.runs import read_run
+from robust_cusp.evaluation.runs import read_run
 
 STORED = Path(__file__).parent / "stored"
 

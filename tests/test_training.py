@@ -11,13 +11,13 @@ import robust_cusp
 from robust_cusp import InputError
 from robust_cusp.data.partition import partition
 from robust_cusp.data.sources import load_dataset
-from robust_cusp.models.fast import stand_ins
-from robust_cusp.models.patterns import FAMILIES, make_patterns
-from robust_cusp.models.saving import load_model, save_model
+from robust_cusp.models.networks.patterns import FAMILIES, make_patterns
+from robust_cusp.models.networks.recipe import Recipe
+from robust_cusp.models.networks.saving import load_model, save_model
+from robust_cusp.models.views.fast_copy import fast_copies
 from robust_cusp.training import losses
 from robust_cusp.training.batches import ResidentData
 from robust_cusp.training.loop import Trainer, initial_network
-from robust_cusp.training.recipe import Recipe
 from robust_cusp.training.store import ModelStore
 
 CPU = torch.device("cpu")
@@ -114,7 +114,7 @@ def test_stand_ins_compute_what_the_model_does(data):
     network = ModelStore(CPU).trained(replace(RECIPE, method="cusp", epochs=6), data).network.requires_grad_(False)
     images = torch.from_numpy(data.test.images())
     network.backbone.blocks[3].norm1.weight[0] *= -1  # such a scale cannot move past the ReLU
-    for precision, build in stand_ins(network, images):
+    for precision, build in fast_copies(network, images):
         torch.testing.assert_close(
             build()(images).logits, network(images).logits, rtol=0, atol=0.5 if precision == "bf16" else 1e-3
         )

@@ -21,7 +21,7 @@ from toys import linear, save_picture, write_user_files
 
 import robust_cusp
 from robust_cusp import InputError
-from robust_cusp.cli.options import resolve
+from robust_cusp.config.options import resolve
 from robust_cusp.data.in_memory import read_python_data
 from robust_cusp.data.options import DataOptions
 from robust_cusp.data.sources import load_dataset

@@ -7,11 +7,11 @@ from torch import nn
 from toys import Apply, accuracy, check_of, finding_ids, linear, right, survives
 
 import robust_cusp
-from robust_cusp.attacks.balls import make_ball
+from robust_cusp.attacks.breaks import BreakRecord
 from robust_cusp.attacks.judge import Judge
-from robust_cusp.attacks.ledger import Ledger
-from robust_cusp.attacks.search import Search
-from robust_cusp.models.classifier import Classifier
+from robust_cusp.models.model import Model
+from robust_cusp.models.views.view import View
+from robust_cusp.threats.region import make_region
 
 EPS = {"linf": (0.01, 0.03, 0.06, 0.12), "l2": (0.05, 0.15, 0.3, 0.6)}
 
@@ -179,23 +179,23 @@ def test_the_worst_case_never_rises_while_raw_curves_stay_raw():
 def test_attacks_that_break_disjoint_halves_leave_nothing():
     model = nn.Sequential(nn.Flatten(), Apply(lambda x: x[:, :1] - 0.55))
     images, labels, rows = torch.full((6, 1, 2, 2), 0.5), torch.zeros(6, dtype=torch.long), torch.arange(6)
-    judge = Judge(Classifier(model, torch.device("cpu")))
-    ledger = Ledger(judge.read(images, labels), labels, "linf", [0.1])
+    judge = Judge(Model(model, torch.device("cpu")))
+    breaks = BreakRecord(judge.read(images, labels), labels, "linf", [0.1])
     for half in (0, 1):
-        judgement = judge(images + 0.1 * (rows % 2 == half).view(-1, 1, 1, 1), make_ball("linf", images, 0.1), labels)
+        judgement = judge(images + 0.1 * (rows % 2 == half).view(-1, 1, 1, 1), make_region("linf", images, 0.1), labels)
         assert judgement.wrong.sum() == 3
-        ledger.offer(rows, judgement, f"attack {half}")
-    assert ledger.at(0).wrong.all() and list(ledger.broken_by) == ["attack 0", "attack 1"] * 3
+        breaks.offer(rows, judgement, f"attack {half}")
+    assert breaks.at(0).wrong.all() and list(breaks.broken_by) == ["attack 0", "attack 1"] * 3
 
 
 def test_the_judge_credits_no_invalid_image_but_counts_no_answer_as_wrong():
     model = nn.Sequential(nn.Flatten(), Apply(lambda x: torch.where(x[:, 1:2] < 0.45, torch.nan, x[:, :1] - 0.7)))
     images, labels = torch.full((3, 1, 1, 2), 0.5), torch.zeros(3, dtype=torch.long)
     offered = torch.tensor([[torch.nan, 0.5], [0.9, 0.5], [0.5, 0.42]]).view_as(images)
-    classifier = Classifier(model, torch.device("cpu"))
-    judgement = Judge(classifier)(offered, make_ball("linf", images, 0.1), labels)
+    wrapped = Model(model, torch.device("cpu"))
+    judgement = Judge(wrapped)(offered, make_region("linf", images, 0.1), labels)
     assert judgement.wrong.tolist() == [False, False, True] and judgement.images.isfinite().all()
-    assert (classifier.tally.non_finite_images, int(classifier.tally.non_finite_outputs)) == (1, 1)
+    assert (wrapped.tally.non_finite_images, int(wrapped.tally.non_finite_outputs)) == (1, 1)
 
 
 ALL = "fgm,fgsm,pgd,apgd,worst-case,adaptive"
@@ -250,7 +250,7 @@ def test_a_model_that_cannot_be_differentiated_is_attacked_all_the_same(defence)
 
 
 def test_masking_on_images_that_the_probe_misses_is_still_acted_on(monkeypatch):
-    monkeypatch.setattr("robust_cusp.experiments.planning._PROBED_IMAGES", 2)
+    monkeypatch.setattr("robust_cusp.evaluation.engine.planning._PROBED_IMAGES", 2)
     model, images, labels = linear(count=100)
     hidden = images[survives(model, images, labels, 0.06) & ~survives(model, images, labels, 0.12)][:2]
 
@@ -277,7 +277,7 @@ def test_soft_gradients_leave_the_forward_pass_alone_even_in_place():
         return hidden + 2 * nn.functional.relu(hidden, inplace=True)
 
     images = linear()[1]
-    soft = Search(Classifier(Apply(residual), torch.device("cpu")), softness=0.5)
+    soft = View(Model(Apply(residual), torch.device("cpu")), softness=0.5)
     assert torch.equal(soft(images.clone().requires_grad_()).logits, residual(images))
 
 

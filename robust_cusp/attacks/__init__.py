@@ -1,1 +1,1 @@
-"""Attacks as plain functions of an objective and a ball, and the judge that re-checks them."""
+"""Attacks as plain functions of an objective and a region, and the judge that re-checks them."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robust_cusp.attacks.balls import per_image
 from robust_cusp.attacks.objectives import Reading
+from robust_cusp.threats.region import per_image
 
 
 @dataclass

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from robust_cusp.attacks.balls import Ball, per_image
-from robust_cusp.models.classifier import Classifier
+from robust_cusp.evaluation.settings import NO_ANSWER
+from robust_cusp.models.model import Model
 from robust_cusp.models.output import Output, Score
-from robust_cusp.settings import NO_ANSWER
+from robust_cusp.threats.region import Region, per_image
 
 
 @dataclass
@@ -34,19 +34,19 @@ class Judgement:
 
 @dataclass(frozen=True)
 class Judge:
-    classifier: Classifier
+    model: Model
     scores: Mapping[str, Score] = field(default_factory=dict)
 
-    def __call__(self, images: Tensor, ball: Ball, labels: Tensor) -> Judgement:
+    def __call__(self, images: Tensor, region: Region, labels: Tensor) -> Judgement:
         """A point outside the ball is brought back into it. An image with a NaN in it is no attack."""
         images = images.detach().float()
-        if (outside := ~ball.contains(images)).any():
+        if (outside := ~region.contains(images)).any():
             finite = images.isfinite().flatten(1).all(dim=1)
-            self.classifier.tally.non_finite_images += int((~finite).sum())
-            inside = ball.project(images.where(per_image(finite), ball.centre))
+            self.model.tally.non_finite_images += int((~finite).sum())
+            inside = region.project(images.where(per_image(finite), region.centre))
             images = torch.where(per_image(outside), inside, images)
         judgement = self.read(images, labels)
-        self.classifier.tally.non_finite_outputs += (judgement.prediction == NO_ANSWER).sum()
+        self.model.tally.non_finite_outputs += (judgement.prediction == NO_ANSWER).sum()
         return judgement
 
     def read(self, images: Tensor, labels: Tensor) -> Judgement:
@@ -57,6 +57,6 @@ class Judge:
             scores = (score(output).float().nan_to_num(nan=torch.finfo().min) for score in self.scores.values())
             return [output.prediction.where(output.has_answer, NO_ANSWER), *scores]
 
-        batches = self.classifier.judged(images, columns)
+        batches = self.model.judged(images, columns)
         prediction, *scores = (torch.cat(column) for column in zip(*batches, strict=True))
         return Judgement(images, prediction, prediction != labels, dict(zip(self.scores, scores, strict=True)))

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from robust_cusp.attacks.balls import Ball
-from robust_cusp.attacks.gradient import PGD_REACH
-from robust_cusp.attacks.search import Search
+from robust_cusp.attacks.gradient.pgd import PGD_REACH
 from robust_cusp.errors import InputError, first_line, unknown_name
-from robust_cusp.hardware import is_device_fault, private_randomness
+from robust_cusp.models.views.view import View
+from robust_cusp.runtime.devices import is_device_fault, private_randomness
+from robust_cusp.threats.region import Region
 
 _MODULES = {"art": "art.attacks.evasion", "torchattacks": "torchattacks", "autoattack": "pyautoattack"}
 _ONE_STEP = {"FastGradientMethod", "FFGSM"}
@@ -38,15 +38,15 @@ _FIXED_BY_THE_RUN = {"eps", "norm", "targeted", "model", "estimator", "classifie
 class _Logits(nn.Module):
     """All that a library sees of the model, so it cannot change the model's mode, device or gradients."""
 
-    def __init__(self, search: Search) -> None:
+    def __init__(self, view: View) -> None:
         super().__init__()
-        self.search = search
+        self.view = view
         # torchattacks finds the device from a parameter.
-        self.anchor = nn.Parameter(torch.zeros((), device=search.classifier.device), requires_grad=False)
+        self.anchor = nn.Parameter(torch.zeros((), device=view.model.device), requires_grad=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        logits = self.search.climbed(self.search(images.float().to(self.search.classifier.device)))
-        if (absent := self.search.classifier.absent) is not None:
+        logits = self.view.climbed(self.view(images.float().to(self.view.model.device)))
+        if (absent := self.view.model.absent) is not None:
             logits = logits[:, ~absent]
         # Adding nothing ties the result to the images even if the model detaches them; libraries fail otherwise.
         logits = logits.to(images.device) + 0 * images.flatten(1)[:, :1]
@@ -55,7 +55,7 @@ class _Logits(nn.Module):
         return logits
 
     def _count_backward(self, gradient: Tensor) -> None:
-        self.search.classifier.tally.backward += len(gradient) * self.search.draws
+        self.view.model.tally.backward += len(gradient) * self.view.draws
 
 
 class LibraryAttack:
@@ -80,22 +80,22 @@ class LibraryAttack:
         """A minimum-norm attack does not, so one run serves the whole sweep."""
         return "eps" in self.parameters
 
-    def __call__(self, search: Search, ball: Ball, labels: Tensor, seed: int) -> Tensor:
-        model, eps = _Logits(search).eval(), float(ball.eps[0])
+    def __call__(self, view: View, region: Region, labels: Tensor, seed: int) -> Tensor:
+        logits, eps = _Logits(view).eval(), float(region.eps[0])
         with torch.no_grad():
-            classes = model(ball.centre[:1]).shape[1]
-        if (absent := search.classifier.absent) is not None:
+            classes = logits(region.centre[:1]).shape[1]
+        if (absent := view.model.absent) is not None:
             labels = labels - absent.cumsum(dim=0)[labels]
         run = {"art": self._art, "torchattacks": self._torchattacks, "autoattack": self._autoattack}[self.library]
         while True:
-            batch_size = min(search.classifier.batch_size or len(ball), len(ball))
-            settings = self._settings(ball.norm, eps, classes, seed % 2**31, batch_size)
+            batch_size = min(view.model.batch_size or len(region), len(region))
+            settings = self._settings(region.norm, eps, classes, seed % 2**31, batch_size)
             try:
                 with _state_restored(), private_randomness(seed, labels.device), torch.enable_grad():
-                    return run(model, ball.centre.clone(), labels, classes, batch_size, settings).to(labels.device)
+                    return run(logits, region.centre.clone(), labels, classes, batch_size, settings).to(labels.device)
             except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
                 if isinstance(error, RuntimeError) and is_device_fault(error):
-                    search.classifier.halve_batch(error, batch_size)
+                    view.model.halve_batch(error, batch_size)
                     continue
                 raise InputError(
                     f"{self.name} failed ({first_line(error)}). Check its settings, or use our own worst-case attack."
@@ -121,11 +121,11 @@ class LibraryAttack:
         settings = {key: value for key, value in offered.items() if key in self.parameters} | given
         return settings | ({"batch_size": min(given["batch_size"], batch_size)} if "batch_size" in given else {})
 
-    def _art(self, model: nn.Module, images: Tensor, labels: Tensor, classes: int, _: int, settings: dict) -> Tensor:
+    def _art(self, logits: nn.Module, images: Tensor, labels: Tensor, classes: int, _: int, settings: dict) -> Tensor:
         from art.estimators.classification import PyTorchClassifier
 
         estimator = PyTorchClassifier(
-            model,
+            logits,
             nn.CrossEntropyLoss(),
             tuple(images.shape[1:]),
             classes,
@@ -136,15 +136,15 @@ class LibraryAttack:
         return torch.from_numpy(self.attack_class(estimator, **settings).generate(images.cpu().numpy(), one_hot))
 
     def _torchattacks(
-        self, model: nn.Module, images: Tensor, labels: Tensor, _: int, size: int, settings: dict
+        self, logits: nn.Module, images: Tensor, labels: Tensor, _: int, size: int, settings: dict
     ) -> Tensor:
-        attack = self.attack_class(model, **settings)
+        attack = self.attack_class(logits, **settings)
         return torch.cat([attack(*batch) for batch in zip(images.split(size), labels.split(size), strict=True)])
 
     def _autoattack(
-        self, model: nn.Module, images: Tensor, labels: Tensor, classes: int, size: int, settings: dict
+        self, logits: nn.Module, images: Tensor, labels: Tensor, classes: int, size: int, settings: dict
     ) -> Tensor:
-        attack = self.attack_class(model, device=images.device, **settings)
+        attack = self.attack_class(logits, device=images.device, **settings)
         attack.apgd_targeted.n_target_classes = attack.fab.n_target_classes = min(9, classes - 1)
         if classes < 4:  # too few for the targeted DLR loss
             attack.attacks_to_run = [name for name in attack.attacks_to_run if name != "apgd-t"]

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from robust_cusp.attacks.search import Search
 from robust_cusp.models.output import Output
+from robust_cusp.models.views.view import View
 
 _FAR_AHEAD = 1e30
 
@@ -22,7 +22,7 @@ class Reading(NamedTuple):
 class Objective:
     """Images to a value and a success for each. `loss` takes a batch's output and that batch's rows of `columns`."""
 
-    search: Search
+    view: View
     loss: Callable[..., Reading]
     columns: tuple[Tensor, ...]
 
@@ -38,26 +38,26 @@ class Objective:
         def work(rows: slice) -> tuple[Tensor, ...]:
             batch = images[rows].detach().requires_grad_()
             value, success = self._read(batch, rows)
-            return value.detach(), success, self.search.gradient(value, batch)
+            return value.detach(), success, self.view.gradient(value, batch)
 
         with torch.enable_grad():
             value, success, gradient = self._in_batches(images, work)
         return Reading(value, success), gradient
 
     def _read(self, batch: Tensor, rows: slice) -> Reading:
-        value, success = self.loss(self.search(batch), *(column[rows] for column in self.columns))
+        value, success = self.loss(self.view(batch), *(column[rows] for column in self.columns))
         finite = value.isfinite()
         return Reading(value.where(finite, -torch.inf), success & finite)
 
     def _in_batches(self, images: Tensor, work: Callable[[slice], tuple[Tensor, ...]]) -> list[Tensor]:
-        batches = self.search.classifier.in_batches(images, work, self.search.draws)
+        batches = self.view.model.in_batches(images, work, self.view.draws)
         return [parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*batches, strict=True)]
 
 
-def leads(evidence: Tensor, labels: Tensor) -> Tensor:
+def leads(logits: Tensor, labels: Tensor) -> Tensor:
     """How far each class is ahead of the true one, which itself gets -inf. Where the output is NaN the image is not
     right, so every class is far ahead."""
-    ahead = (evidence - evidence.gather(1, labels[:, None])).nan_to_num(_FAR_AHEAD, _FAR_AHEAD, -torch.inf)
+    ahead = (logits - logits.gather(1, labels[:, None])).nan_to_num(_FAR_AHEAD, _FAR_AHEAD, -torch.inf)
     return ahead.scatter(1, labels[:, None], -torch.inf)
 
 
@@ -67,38 +67,38 @@ def top_rivals(ahead: Tensor, count: int) -> Tensor:
     return ahead.topk(max(1, min(count, present)), dim=1).indices
 
 
-def _misclassification(search: Search, value: Callable[..., Tensor], labels: Tensor, *more: Tensor) -> Objective:
+def _misclassification(view: View, value: Callable[..., Tensor], labels: Tensor, *more: Tensor) -> Objective:
     def loss(output: Output, labels: Tensor, *more: Tensor) -> Reading:
-        evidence = search.climbed(output)
-        ahead = leads(evidence, labels)
-        return Reading(value(ahead, evidence, *more), ahead.amax(dim=1) > search.slack)
+        logits = view.climbed(output)
+        ahead = leads(logits, labels)
+        return Reading(value(ahead, logits, *more), ahead.amax(dim=1) > view.slack)
 
-    return Objective(search, loss, (labels, *more))
+    return Objective(view, loss, (labels, *more))
 
 
-def cross_entropy(search: Search, labels: Tensor) -> Objective:
+def cross_entropy(view: View, labels: Tensor) -> Objective:
     """The log-odds against the true class. Cross-entropy is their softplus, so both have the same gradient
     direction, but this one does not underflow on confident images."""
-    return _misclassification(search, lambda ahead, _: ahead.logsumexp(dim=1), labels)
+    return _misclassification(view, lambda ahead, _: ahead.logsumexp(dim=1), labels)
 
 
-def margin(search: Search, labels: Tensor, targets: Tensor | None = None) -> Objective:
+def margin(view: View, labels: Tensor, targets: Tensor | None = None) -> Objective:
     """The lead of the target class, or of the best wrong one. Any wrong prediction is a success."""
     if targets is None:
-        return _misclassification(search, lambda ahead, _: ahead.max(dim=1).values, labels)
-    return _misclassification(search, lambda ahead, _, aim: ahead.gather(1, aim[:, None])[:, 0], labels, targets)
+        return _misclassification(view, lambda ahead, _: ahead.max(dim=1).values, labels)
+    return _misclassification(view, lambda ahead, _, aim: ahead.gather(1, aim[:, None])[:, 0], labels, targets)
 
 
-def dlr(search: Search, labels: Tensor, targets: Tensor | None = None) -> Objective:
+def dlr(view: View, labels: Tensor, targets: Tensor | None = None) -> Objective:
     """Croce and Hein's difference of logits ratio; the plain margin where there are too few classes for it."""
 
-    def ratio(ahead: Tensor, evidence: Tensor, aim: Tensor | None = None) -> Tensor:
+    def ratio(ahead: Tensor, logits: Tensor, aim: Tensor | None = None) -> Tensor:
         lead = ahead.max(dim=1).values if aim is None else ahead.gather(1, aim[:, None])[:, 0]
         needed = 3 if aim is None else 4
-        if evidence.shape[1] < needed:
+        if logits.shape[1] < needed:
             return lead
-        top = evidence.topk(needed, dim=1).values
+        top = logits.topk(needed, dim=1).values
         scale = top[:, 0] - top[:, 2:].mean(dim=1)
         return lead / (scale + 1e-12).where(scale.isfinite(), 1)
 
-    return _misclassification(search, ratio, labels, *([] if targets is None else [targets]))
+    return _misclassification(view, ratio, labels, *([] if targets is None else [targets]))

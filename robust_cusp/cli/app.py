@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from robust_cusp import __version__
-from robust_cusp.cli import requests
-from robust_cusp.cli.options import Options, options_of, resolve
+from robust_cusp.config import requests
+from robust_cusp.config.options import Options, options_of, resolve
 from robust_cusp.errors import InputError, exits_refused, first_line
 
 NOT_PASSED, BAD_INPUT, CRASHED = 1, 2, 3
@@ -75,7 +75,7 @@ def _sweep(options: Options, review: bool) -> int:
     settings = requests.sweep_settings(options, review)
     recipe = requests.base_recipe(options)
 
-    from robust_cusp.cli.jobs import sweep_job
+    from robust_cusp.api.training import sweep_job
 
     return 0 if sweep_job(options, settings, recipe) else NOT_PASSED
 
@@ -102,7 +102,7 @@ def train(options: Options) -> None:
         options | ({"train_batch_size": options["batch_size"]} if "batch_size" in options else {})
     )
 
-    from robust_cusp.cli.jobs import train_job
+    from robust_cusp.api.training import train_job
 
     train_job(options, recipe)
 
@@ -115,7 +115,7 @@ def experiment(
     """Run one of the two papers' experiments, or the hardening comparison."""
     request = requests.experiment_request(name, options)
 
-    from robust_cusp.cli.experiment_job import experiment_job
+    from robust_cusp.api.experiments import experiment_job
 
     experiment_job(*request)
 
@@ -123,10 +123,10 @@ def experiment(
 @app.command()
 def report(run: Annotated[Path, typer.Argument(help="A run's folder.")]) -> None:
     """Redraw a run's figures and report.html from its stored results."""
+    from robust_cusp.evaluation.results import Sweep
+    from robust_cusp.evaluation.runs import read_run
     from robust_cusp.report.findings import conclude
     from robust_cusp.report.page import write_report
-    from robust_cusp.results import Sweep
-    from robust_cusp.runs import read_run
 
     result = read_run(run)
     if isinstance(result, Sweep) and "verdict" not in result.record:  # migrated from format 1

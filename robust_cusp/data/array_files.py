@@ -21,7 +21,7 @@ from robust_cusp.data.options import DataOptions
 from robust_cusp.data.parts import WHOLE, from_parts, parts_in
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError, first_line
-from robust_cusp.storage import open_zip
+from robust_cusp.runtime.storage import open_zip
 
 _NAME_KEYS = ("classnames", "labelnames", "targetnames")
 _LABEL_BYTES, _NAME_BYTES = MAX_RESIDENT_BYTES // 4, 2**26

@@ -12,7 +12,7 @@ from robust_cusp.data.idx import idx_files, read_idx_folder
 from robust_cusp.data.options import DataOptions
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError, first_line
-from robust_cusp.storage import cache_folder
+from robust_cusp.runtime.storage import cache_folder
 
 _IDX = "train-images-idx3-ubyte.gz, train-labels-idx1-ubyte.gz, t10k-images-idx3-ubyte.gz and t10k-labels-idx1-ubyte.gz"
 # Name: torchvision's class, the folder in which it looks, and the files it needs there.

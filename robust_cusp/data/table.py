@@ -12,7 +12,7 @@ from robust_cusp.data.names import first_named
 from robust_cusp.data.options import DataOptions
 from robust_cusp.data.parts import WHOLE, parts_in
 from robust_cusp.errors import InputError, first_line
-from robust_cusp.storage import read_text
+from robust_cusp.runtime.storage import read_text
 
 _FILE_COLUMNS = (
     "file", "filename", "filepath", "path", "image", "imagepath", "imagename", "files", "filenames", "filepaths",

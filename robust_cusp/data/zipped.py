@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 
 from robust_cusp.data.limits import MAX_ARRAY_BYTES, check_bytes, check_image_count
 from robust_cusp.errors import InputError, first_line
-from robust_cusp.storage import open_zip
+from robust_cusp.runtime.storage import open_zip
 
 
 class Unpacked:

@@ -1,1 +1,1 @@
-"""What a run may conclude: its self-checks, and the verdicts that rest on them."""
+"""Running a sweep, storing it, and deciding what it shows. Only `engine` and `preparation` import torch."""

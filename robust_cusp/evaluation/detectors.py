@@ -5,9 +5,9 @@ from typing import Literal
 
 import pandas as pd
 
-from robust_cusp.evaluation.checks import Check
-from robust_cusp.metrics import RELIABLE_CATCH
-from robust_cusp.results import Sweep
+from robust_cusp.attacks.checks.kinds import Check
+from robust_cusp.evaluation.metrics import RELIABLE_CATCH
+from robust_cusp.evaluation.results import Sweep
 
 Answer = Literal["yes", "no", "undecided", "not tested"]
 

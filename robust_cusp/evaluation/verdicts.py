@@ -7,10 +7,10 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from robust_cusp.evaluation.checks import Check
+from robust_cusp.attacks.checks.kinds import Check
 from robust_cusp.evaluation.detectors import DetectorVerdict, detector_verdict
-from robust_cusp.results import Sweep
-from robust_cusp.settings import TRANSFER
+from robust_cusp.evaluation.results import Sweep
+from robust_cusp.evaluation.settings import TRANSFER
 
 Status = Literal["pass", "fail", "inconclusive"]
 SIGNIFICANT = 0.05

@@ -1,8 +1,8 @@
 """Failed self-checks as findings."""
 
+from robust_cusp.evaluation.results import Sweep
+from robust_cusp.evaluation.settings import SCORES
 from robust_cusp.report.wording import Finding
-from robust_cusp.results import Sweep
-from robust_cusp.settings import SCORES
 
 
 def check_findings(sweep: Sweep) -> list[Finding]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from robust_cusp.evaluation.results import Sweep, is_wrong, with_interval
 from robust_cusp.report import style
-from robust_cusp.report.style import Plate
-from robust_cusp.report.wording import budget, class_name
-from robust_cusp.results import Sweep, is_wrong, with_interval
+from robust_cusp.report.style import CaptionedFigure
+from robust_cusp.report.wording import class_name, eps_text
 
 _SHOWN = 10
 
@@ -38,7 +38,7 @@ def weakest_classes(sweep: Sweep, model: str) -> WeakClasses:
     )
 
 
-def classes_plate(sweep: Sweep) -> Plate:
+def classes_figure(sweep: Sweep) -> CaptionedFigure:
     colours = style.colours(sweep.models)
     figure, panels = style.wrapped_grid(len(colours), most=3, width=3.8, height=2.8)
     for axes, (model, colour) in zip(panels, colours.items(), strict=True):
@@ -50,11 +50,11 @@ def classes_plate(sweep: Sweep) -> Plate:
             places, table["accuracy"], color=colour, xerr=spread, error_kw={"linewidth": 0.8, "ecolor": style.GREY}
         )
         axes.set_yticks(places, [style.class_text(row.name, row.label, 20) for row in table.itertuples()])
-        axes.set(xlim=(0, 1), xlabel=f"Accuracy at {budget(sweep.norm, weak.eps)}", title=style.text(model))
+        axes.set(xlim=(0, 1), xlabel=f"Accuracy at {eps_text(sweep.norm, weak.eps)}", title=style.text(model))
         axes.xaxis.set_major_formatter(style.PercentFormatter(1))
         axes.invert_yaxis()
         axes.grid(False, axis="y")
-    return Plate(
+    return CaptionedFigure(
         figure,
         "The weakest classes",
         "Accuracy under all attacks together, with 95% intervals. Grey is clean accuracy.",

@@ -6,10 +6,10 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 
+from robust_cusp.evaluation.results import Sweep
 from robust_cusp.evaluation.verdicts import accuracy_doubts
 from robust_cusp.report import style
-from robust_cusp.report.style import Plate
-from robust_cusp.results import Sweep
+from robust_cusp.report.style import CaptionedFigure
 
 
 def _line(axes: Axes, rows: pd.DataFrame, column: str, colour: str, band: bool = False, **look: Any) -> None:
@@ -24,7 +24,7 @@ def _line(axes: Axes, rows: pd.DataFrame, column: str, colour: str, band: bool =
         axes.vlines(rows["eps"], rows[f"{column}_low"], rows[f"{column}_high"], color=colour, alpha=0.5)
 
 
-def accuracy_plate(sweep: Sweep) -> Plate:
+def accuracy_figure(sweep: Sweep) -> CaptionedFigure:
     table, colours = sweep.accuracy, style.colours(sweep.models)
     attacks = list(table.loc[table["attack"] != "clean", "attack"].unique())
     epsilons = list(sweep.settings["eps"])
@@ -56,10 +56,10 @@ def accuracy_plate(sweep: Sweep) -> Plate:
         caption += " The true curve of an inconclusive model may lie far lower."
     if table["norm"].nunique() > 1:
         caption += " An L2 epsilon allows far less change than the same L∞ epsilon, so compare panels of one norm only."
-    return Plate(figure, "Accuracy under attack", caption)
+    return CaptionedFigure(figure, "Accuracy under attack", caption)
 
 
-def detection_plate(sweep: Sweep) -> Plate | None:
+def detection_figure(sweep: Sweep) -> CaptionedFigure | None:
     table, colours = sweep.alarms, style.colours(sweep.models)
     attacks = list(table["attack"].unique())[-5:]
     if not attacks:
@@ -94,4 +94,4 @@ def detection_plate(sweep: Sweep) -> Plate | None:
         "How well each model's own score tells successful attacks from clean images. Below the chance line, attacked "
         "images look less suspicious than clean ones. Only the adaptive attack tries to avoid the score."
     )
-    return Plate(figure, "Detection under attack", caption)
+    return CaptionedFigure(figure, "Detection under attack", caption)

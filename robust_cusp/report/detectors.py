@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from robust_cusp.evaluation.detectors import DetectorVerdict
-from robust_cusp.metrics import RELIABLE_CATCH
-from robust_cusp.report.wording import budget, interval, percent
-from robust_cusp.results import Sweep, is_flagged
+from robust_cusp.evaluation.metrics import RELIABLE_CATCH
+from robust_cusp.evaluation.results import Sweep, is_flagged
+from robust_cusp.report.wording import eps_text, interval, percent
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def detector_reason(verdict: DetectorVerdict, norm: str) -> str:
         caught = "No attack succeeded, so there was nothing to catch"
     else:
         caught = (
-            f"At {budget(norm, row['eps'])} it caught {percent(row['tpr_at_5fpr'])} of {row['n_adversarial']:.0f} "
+            f"At {eps_text(norm, row['eps'])} it caught {percent(row['tpr_at_5fpr'])} of {row['n_adversarial']:.0f} "
             f"successful attacks (95% interval {interval(row, 'tpr_at_5fpr')})"
         )
     if verdict.doubts:

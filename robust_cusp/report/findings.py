@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from robust_cusp.evaluation.checks import few_images
+from robust_cusp.attacks.checks.kinds import few_images
 from robust_cusp.evaluation.detectors import adaptive_rows
+from robust_cusp.evaluation.results import Sweep
+from robust_cusp.evaluation.settings import CONVERGING, EIGHT_BIT
 from robust_cusp.evaluation.verdicts import Gate, Outcome, decide
 from robust_cusp.report.checks import check_findings
 from robust_cusp.report.detectors import detector_reason
-from robust_cusp.report.wording import Finding, budget, decimal, interval, listed, percent, plain_budget
-from robust_cusp.results import Sweep
-from robust_cusp.settings import CONVERGING, EIGHT_BIT
+from robust_cusp.report.wording import Finding, decimal, eps_in_words, eps_text, interval, listed, percent
 
 _COLLAPSED_RECALL = 0.2
 _HEADLINES = {
@@ -86,12 +86,12 @@ def _robustness(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
         bound = "at most " * doubted
         message = (
             f"It gets {percent(clean['accuracy'])} of {clean['n']:,} clean images right (95% interval "
-            f"{interval(clean, 'accuracy')}). When an attacker may {plain_budget(norm, first['eps'])}, it gets "
+            f"{interval(clean, 'accuracy')}). When an attacker may {eps_in_words(norm, first['eps'])}, it gets "
             f"{bound}{percent(first['accuracy'])} right ({interval(first, 'accuracy')})"
         )
         if last["eps"] != first["eps"]:
             at_last = f"{bound}{percent(last['accuracy'])} ({interval(last, 'accuracy')})"
-            message += f", and at {budget(norm, last['eps'])}, {at_last}"
+            message += f", and at {eps_text(norm, last['eps'])}, {at_last}"
         if len(saved := own[(own["attack"] == EIGHT_BIT) & (own["eps"] == last["eps"])]):
             message += f". If the attacker must use 8-bit image files, that is {percent(saved['accuracy'].iloc[0])}"
         kept = last["accuracy"] / clean["accuracy"] if clean["accuracy"] else 0
@@ -130,7 +130,7 @@ def _detection(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
             best = naive.loc[naive["auroc"].idxmax()]
             aware = adaptive_rows(sweep, verdict.model, verdict.score).set_index("eps").loc[best["eps"]]
             message += (
-                f" At {budget('linf', best['eps'])} its AUROC is {decimal(best['auroc'])} against FGSM, but "
+                f" At {eps_text('linf', best['eps'])} its AUROC is {decimal(best['auroc'])} against FGSM, but "
                 f"{decimal(aware['auroc'])} against the adaptive attack (0.5 is chance)."
             )
         yield Finding("detector", {"no": "critical", "yes": "info"}.get(verdict.answer, "warning"), message)
@@ -160,7 +160,7 @@ def _comparison(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
                 where = (
                     "on clean images"
                     if top["attack"] == "clean"
-                    else f"under {top['attack']} at {budget(top['norm'], top['eps'])}"
+                    else f"under {top['attack']} at {eps_text(top['norm'], top['eps'])}"
                 )
                 parts.append(
                     f"{word} accurate in {len(side)} of {len(rows)} settings (by up to "

@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from robust_cusp.evaluation.results import Sweep
 from robust_cusp.report import style
 from robust_cusp.report.fonts import HOUSE_FONT
-from robust_cusp.report.style import Plate
-from robust_cusp.report.wording import budget, class_name
-from robust_cusp.results import Sweep
+from robust_cusp.report.style import CaptionedFigure
+from robust_cusp.report.wording import class_name, eps_text
 
 
-def gallery_plate(sweep: Sweep) -> Plate:
+def gallery_figure(sweep: Sweep) -> CaptionedFigure:
     """Shows the first model that has surrogates, or else the first model."""
     numbers = range(len(sweep.models))
     number = next((number for number in numbers if f"{number}/clean/surrogates" in sweep.gallery), 0)
@@ -32,7 +32,7 @@ def gallery_plate(sweep: Sweep) -> Plate:
         entry = shown[attack]
         norm = sweep.samples.loc[sweep.samples["attack"] == attack, "norm"].iloc[0]
         group.suptitle(
-            "clean" if attack == "clean" else f"{attack}, {budget(norm, float(entry['eps']))}",
+            "clean" if attack == "clean" else f"{attack}, {eps_text(norm, float(entry['eps']))}",
             fontweight="bold",
             fontfamily=HOUSE_FONT,
         )
@@ -57,4 +57,4 @@ def gallery_plate(sweep: Sweep) -> Plate:
     )
     if cusp_parts:
         caption += " The expected pattern is that of the predicted class; a surrogate that matches it raises no alarm."
-    return Plate(figure, "What the attacks look like", caption)
+    return CaptionedFigure(figure, "What the attacks look like", caption)

@@ -2,9 +2,9 @@
 
 import re
 
+from robust_cusp.evaluation.results import Sweep
 from robust_cusp.report.findings import heading
 from robust_cusp.report.tables import accuracy_table, review_table
-from robust_cusp.results import Sweep
 
 _HEADLINES = ("gate", "robustness", "detector", "inputs", "upper-bound")
 

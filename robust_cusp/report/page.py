@@ -6,22 +6,22 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from robust_cusp.epsilon import format_eps
+from robust_cusp.evaluation.metrics import RELIABLE_CATCH
+from robust_cusp.evaluation.results import Study, Sweep
 from robust_cusp.evaluation.verdicts import decide
-from robust_cusp.metrics import RELIABLE_CATCH
 from robust_cusp.report import score_plots, tables, wording
-from robust_cusp.report.classes import classes_plate, weakest_classes
-from robust_cusp.report.curves import accuracy_plate, detection_plate
+from robust_cusp.report.classes import classes_figure, weakest_classes
+from robust_cusp.report.curves import accuracy_figure, detection_figure
 from robust_cusp.report.detectors import detector_row
 from robust_cusp.report.findings import heading
-from robust_cusp.report.gallery import gallery_plate
+from robust_cusp.report.gallery import gallery_figure
 from robust_cusp.report.markdown import summary_markdown
-from robust_cusp.report.studies import study_plates
-from robust_cusp.report.style import Plate, house_style
-from robust_cusp.results import Study, Sweep
+from robust_cusp.report.studies import study_figures
+from robust_cusp.report.style import CaptionedFigure, house_style
+from robust_cusp.threats.epsilon import format_eps
 
 
-def plates(result: Sweep | Study) -> dict[str, Plate]:
+def draw_figures(result: Sweep | Study) -> dict[str, CaptionedFigure]:
     if isinstance(result, Study):
         names = list(result.results.get("classes", {}).get("class_name", ()))
     else:
@@ -32,28 +32,28 @@ def plates(result: Sweep | Study) -> dict[str, Plate]:
         ]
     with house_style(names):
         if isinstance(result, Study):
-            return study_plates(result)
-        drawn = {"accuracy": accuracy_plate(result)}
-        if detection := detection_plate(result):
+            return study_figures(result)
+        drawn = {"accuracy": accuracy_figure(result)}
+        if detection := detection_figure(result):
             cells = score_plots.cells(result)
-            drawn |= {"detection": detection, "scores": score_plots.distributions_plate(result, cells)}
-            drawn["roc"] = score_plots.roc_plate(result, cells)
+            drawn |= {"detection": detection, "scores": score_plots.distributions_figure(result, cells)}
+            drawn["roc"] = score_plots.roc_figure(result, cells)
         if result.settings["review"]:
-            drawn["classes"] = classes_plate(result)
-        return drawn | {"gallery": gallery_plate(result)}
+            drawn["classes"] = classes_figure(result)
+        return drawn | {"gallery": gallery_figure(result)}
 
 
 def write_report(result: Sweep | Study, folder: Path) -> Path:
     (folder / "figures").mkdir(exist_ok=True)
     figures = {}
-    for name, plate in plates(result).items():
-        png = plate.encoded("png")
+    for name, captioned in draw_figures(result).items():
+        png = captioned.encoded("png")
         (folder / "figures" / f"{name}.png").write_bytes(png)
-        (folder / "figures" / f"{name}.pdf").write_bytes(plate.encoded("pdf"))
-        width = round(plate.figure.get_figwidth() * 110)
+        (folder / "figures" / f"{name}.pdf").write_bytes(captioned.encoded("pdf"))
+        width = round(captioned.figure.get_figwidth() * 110)
         figures[name] = {
-            "title": plate.title,
-            "caption": plate.caption,
+            "title": captioned.title,
+            "caption": captioned.caption,
             "png": base64.b64encode(png).decode(),
             "width": width,
         }
@@ -91,7 +91,7 @@ def _sweep_context(sweep: Sweep) -> dict[str, Any]:
         "accuracy": tables.accuracy_table(sweep),
         "detection": tables.detection_table(sweep),
         "mistakes": tables.mistakes_table(sweep),
-        "reach": wording.plain_budget(sweep.settings["norm"], max(sweep.settings["eps"])),
+        "reach": wording.eps_in_words(sweep.settings["norm"], max(sweep.settings["eps"])),
     }
     if sweep.settings["review"]:
         context |= {

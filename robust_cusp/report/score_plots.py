@@ -7,11 +7,11 @@ import numpy as np
 import seaborn as sns
 from sklearn.metrics import roc_curve
 
-from robust_cusp.metrics import auroc
+from robust_cusp.evaluation.metrics import auroc
+from robust_cusp.evaluation.results import Sweep
 from robust_cusp.report import style
-from robust_cusp.report.style import Plate
-from robust_cusp.report.wording import budget
-from robust_cusp.results import Sweep
+from robust_cusp.report.style import CaptionedFigure
+from robust_cusp.report.wording import eps_text
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def cells(sweep: Sweep) -> list[list[Cell]]:
         column = []
         for model, facts in sweep.models.items():
             score, clean, rows = facts["own_score"], sweep.clean[model], sweep.rows(model, attack, eps)
-            title = f"{attack}, {budget(rows['norm'].iloc[0], eps)}"
+            title = f"{attack}, {eps_text(rows['norm'].iloc[0], eps)}"
             rows = rows[rows["target_score"] == score] if attack == "adaptive" else rows
             attacked, threshold = sweep.broken(model, rows)[score].to_numpy(), clean[f"{score}_threshold"].mean()
             column.append(Cell(model, score, attack, title, clean[score].to_numpy(), attacked, threshold))
@@ -42,7 +42,7 @@ def cells(sweep: Sweep) -> list[list[Cell]]:
     return columns
 
 
-def distributions_plate(sweep: Sweep, columns: list[list[Cell]]) -> Plate:
+def distributions_figure(sweep: Sweep, columns: list[list[Cell]]) -> CaptionedFigure:
     colours = style.colours(sweep.models)
     figure, panels = style.grid(len(colours), len(columns), width=3.1, height=1.9)
     for row, model_cells in zip(panels, zip(*columns, strict=True), strict=True):
@@ -78,10 +78,10 @@ def distributions_plate(sweep: Sweep, columns: list[list[Cell]]) -> Plate:
     }
     style.legend(figure, entries | {f"attacked {model}": {"color": colour} for model, colour in colours.items()})
     caption = "Successful attacks against all clean images. Only scores to the right of the threshold raise the alarm."
-    return Plate(figure, "Clean and attacked scores", caption)
+    return CaptionedFigure(figure, "Clean and attacked scores", caption)
 
 
-def roc_plate(sweep: Sweep, columns: list[list[Cell]]) -> Plate:
+def roc_figure(sweep: Sweep, columns: list[list[Cell]]) -> CaptionedFigure:
     colours = style.colours(sweep.models)
     figure, panels = style.wrapped_grid(len(columns), width=3.0, height=2.9, sharey=True)
     for axes, column in zip(panels, columns, strict=True):
@@ -101,4 +101,4 @@ def roc_plate(sweep: Sweep, columns: list[list[Cell]]) -> Plate:
         axes.set(title=column[0].title, xlabel="False-alarm rate", ylabel="Share of attacks caught", aspect="equal")
     entries = {f"{cell.model}: {cell.score}": {"color": colours[cell.model]} for cell in columns[0]}
     style.legend(figure, entries | {"chance": {"color": style.GREY, "linestyle": (0, (2, 2))}})
-    return Plate(figure, "ROC curves", "Every possible threshold for each model's own score.")
+    return CaptionedFigure(figure, "ROC curves", "Every possible threshold for each model's own score.")

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from robust_cusp.evaluation.results import Study
 from robust_cusp.report import style
-from robust_cusp.report.style import Plate
-from robust_cusp.results import Study
+from robust_cusp.report.style import CaptionedFigure
 
 _MOST_CLASSES = 20
 _AMOUNTS = {"noise": "Standard deviation of the noise", "erasure": "Share erased", "rotation": "Degrees of rotation"}
@@ -23,7 +23,7 @@ def _looks(table: pd.DataFrame, column: str) -> dict[str, dict[str, Any]]:
     }
 
 
-def _label_flip(study: Study) -> dict[str, Plate]:
+def _label_flip(study: Study) -> dict[str, CaptionedFigure]:
     table = study.results["classes"]
     colours, top = style.colours(table["model"].unique()), table["rate"].max()
     figure, panels = style.wrapped_grid(len(colours), width=3.3, height=3.3, sharey=True)
@@ -48,7 +48,9 @@ def _label_flip(study: Study) -> dict[str, Plate]:
     entries = {f"{model}, {top:.0%} flipped": {"color": colour, "linewidth": 6} for model, colour in colours.items()}
     style.legend(figure, {"no flips": {"color": "#bbbbbb", "linewidth": 6}} | entries)
     pairs = "; ".join(f"{source} to {target}" for source, target in study.record["pairs"])
-    plates = {"classes": Plate(figure, "Each class's uncertainty on clean test images", f"Flipped: {pairs}.")}
+    figures = {
+        "classes": CaptionedFigure(figure, "Each class's uncertainty on clean test images", f"Flipped: {pairs}.")
+    }
     if table["rate"].nunique() > 2:
         figure, panels = style.wrapped_grid(len(colours))
         dashes = dict(zip(("flipped from", "flipped to", "other"), style.DASHES, strict=False))
@@ -57,11 +59,13 @@ def _label_flip(study: Study) -> dict[str, Plate]:
                 axes.plot(means, color=colour, linestyle=dashes[role], marker="o", markersize=4)
             axes.set(title=model, xlabel="Share of labels flipped", ylabel="Mean uncertainty")
         style.legend(figure, {role: {"color": style.GREY, "linestyle": dash} for role, dash in dashes.items()})
-        plates["rates"] = Plate(figure, "Uncertainty against the share flipped", "Means over the classes in each role.")
-    return plates
+        figures["rates"] = CaptionedFigure(
+            figure, "Uncertainty against the share flipped", "Means over the classes in each role."
+        )
+    return figures
 
 
-def _ood(study: Study) -> dict[str, Plate]:
+def _ood(study: Study) -> dict[str, CaptionedFigure]:
     table = study.results["ood"].sort_values("auroc", na_position="first")
     colours, places = style.colours(study.results["ood"]["model"].unique()), np.arange(len(table))
     figure, ((axes,),) = style.grid(1, 1, width=6, height=0.6 + 0.2 * len(table))
@@ -81,10 +85,12 @@ def _ood(study: Study) -> dict[str, Plate]:
     axes.grid(False, axis="y")
     style.legend(figure, {model: {"color": colour, "linewidth": 6} for model, colour in colours.items()})
     held_out = "; ".join(", ".join(names) for names in study.record["held_out_classes"].values())
-    return {"ood": Plate(figure, "Unfamiliar images", f"Unfamiliar: {study.record['other_data'] or held_out}.")}
+    return {
+        "ood": CaptionedFigure(figure, "Unfamiliar images", f"Unfamiliar: {study.record['other_data'] or held_out}.")
+    }
 
 
-def _failure(study: Study) -> dict[str, Plate]:
+def _failure(study: Study) -> dict[str, CaptionedFigure]:
     curves = study.results["curves"]
     looks = _looks(curves, "detector")
     figure, panels = style.wrapped_grid(3, width=3.2, height=3.1)
@@ -98,8 +104,10 @@ def _failure(study: Study) -> dict[str, Plate]:
             axes.plot(rows[across], rows[up], linewidth=1.1, **looks[name])
         axes.set(title=title, xlabel=across.replace("_", " ").capitalize(), ylabel=up.replace("_", " ").capitalize())
     style.legend(figure, looks)
-    plates = {
-        "curves": Plate(figure, "Finding errors", "Risk is the error rate among the predictions that are not flagged.")
+    figures = {
+        "curves": CaptionedFigure(
+            figure, "Finding errors", "Risk is the error rate among the predictions that are not flagged."
+        )
     }
     if (table := study.results.get("histograms")) is not None:
         colours = style.colours(curves["model"].unique())
@@ -119,15 +127,15 @@ def _failure(study: Study) -> dict[str, Plate]:
                 xlabel="True class probability" if name.startswith("oracle") else "Confidence",
                 ylabel="Share",
             )
-        plates["confidence"] = Plate(
+        figures["confidence"] = CaptionedFigure(
             figure,
             "Confidence and true class probability",
             "Right predictions are filled; wrong ones are the black line.",
         )
-    return plates
+    return figures
 
 
-def _corruption(study: Study) -> dict[str, Plate]:
+def _corruption(study: Study) -> dict[str, CaptionedFigure]:
     table = study.results["levels"]
     looks, kinds = _looks(table, "score"), list(table["corruption"].unique())
     figure, panels = style.grid(2, len(kinds), width=3.0, height=2.1, sharey="row", sharex="col")
@@ -154,14 +162,16 @@ def _corruption(study: Study) -> dict[str, Plate]:
             axes.set_title(f"{level:.3g}" if part == "images" else "", fontsize=7, pad=2)
         row[0].set_ylabel(kind if part == "images" else "surrogate", fontsize=8)
     return {
-        "corruption": Plate(figure, "Uncertainty and accuracy against damage", "Each line has its model's colour."),
-        "strips": Plate(
+        "corruption": CaptionedFigure(
+            figure, "Uncertainty and accuracy against damage", "Each line has its model's colour."
+        ),
+        "strips": CaptionedFigure(
             strips, "One image under growing damage", "The first test image, with CUSP's surrogate where there is one."
         ),
     }
 
 
-def _hardening(study: Study) -> dict[str, Plate]:
+def _hardening(study: Study) -> dict[str, CaptionedFigure]:
     table = study.results["hardening"].assign(name=lambda rows: rows["model"] + " " + rows["training"])
     looks = _looks(table, "name")
     figure, panels = style.wrapped_grid(2, width=4.0, height=3.2)
@@ -179,13 +189,13 @@ def _hardening(study: Study) -> dict[str, Plate]:
         style.share_axis(axes, label)
     style.legend(figure, looks)
     return {
-        "hardening": Plate(
+        "hardening": CaptionedFigure(
             figure, "Plain, hardened and dissolving", "The grey line marks the epsilon used in training."
         )
     }
 
 
-def study_plates(study: Study) -> dict[str, Plate]:
+def study_figures(study: Study) -> dict[str, CaptionedFigure]:
     draw = {
         "label-flip": _label_flip,
         "ood": _ood,

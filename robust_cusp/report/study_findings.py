@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from robust_cusp.evaluation.checks import KINDS
+from robust_cusp.attacks.checks.kinds import KINDS
+from robust_cusp.evaluation.results import Study
 from robust_cusp.evaluation.verdicts import SIGNIFICANT
 from robust_cusp.report.checks import check_findings
 from robust_cusp.report.findings import QUICK_SETTING
-from robust_cusp.report.wording import Finding, budget, listed, percent
-from robust_cusp.results import Study
+from robust_cusp.report.wording import Finding, eps_text, listed, percent
 
 
 def _spread(row: Any, name: str, digits: int = 3) -> str:
@@ -115,7 +115,7 @@ def _hardening(study: Study) -> Iterator[str]:
     if doubted:
         yield f"The attacks may not have worked on {listed(doubted)}, so no lead is claimed for them."
     for eps, rows in study.results["hardening"].groupby("eps"):
-        where, rows = budget(study.record["norm"], eps), rows.set_index(["model", "training"])["undetected_error"]
+        where, rows = eps_text(study.record["norm"], eps), rows.set_index(["model", "training"])["undetected_error"]
         if (sound := rows[[" ".join(key) not in doubted for key in rows.index]]).empty:
             continue
         if ("baseline", "hardened") not in rows.index:

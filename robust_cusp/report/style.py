@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator, PercentFormatter
 
-from robust_cusp.epsilon import NORM_NAMES, format_eps
 from robust_cusp.report.fonts import can_draw, families_for
+from robust_cusp.threats.epsilon import NORM_NAMES, format_eps
 
 GREY = "#555555"
 DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (7, 3)))
@@ -27,7 +27,7 @@ _MOST_TICKS = 5
 
 
 @dataclass(frozen=True)
-class Plate:
+class CaptionedFigure:
     figure: Figure
     title: str
     caption: str

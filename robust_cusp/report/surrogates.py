@@ -3,12 +3,12 @@
 import numpy as np
 
 from robust_cusp.report import style
-from robust_cusp.report.style import Plate
+from robust_cusp.report.style import CaptionedFigure
 
 _SHOWN_EPOCHS = 6
 
 
-def sharpening_plate(history: np.ndarray) -> Plate:
+def sharpening_figure(history: np.ndarray) -> CaptionedFigure:
     """`history` is (epochs, images, C, H, W)."""
     epochs = np.unique(np.geomspace(1, len(history), _SHOWN_EPOCHS).round().astype(int))
     figure, panels = style.grid(
@@ -18,4 +18,6 @@ def sharpening_plate(history: np.ndarray) -> Plate:
         for axes, surrogate in zip(row, history[epoch - 1], strict=True):
             style.picture(axes, surrogate)
         row[0].set_ylabel(f"epoch {epoch}")
-    return Plate(figure, "Surrogates over training", "One validation image of each class, after the epochs named.")
+    return CaptionedFigure(
+        figure, "Surrogates over training", "One validation image of each class, after the epochs named."
+    )

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from robust_cusp.epsilon import NORM_NAMES, format_eps
+from robust_cusp.evaluation.results import Sweep
 from robust_cusp.report.wording import decimal, percent, with_interval
-from robust_cusp.results import Sweep
+from robust_cusp.threats.epsilon import NORM_NAMES, format_eps
 
 
 @dataclass(frozen=True)

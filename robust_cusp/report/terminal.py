@@ -12,8 +12,8 @@ from rich.progress import Progress as Bars
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from robust_cusp.progress import Advance, Progress
 from robust_cusp.report.tables import Table
+from robust_cusp.runtime.progress import Advance, Progress
 
 _COLOURS = {"critical": "bold red", "warning": "bold yellow", "info": "dim"}
 _SECONDS_BETWEEN_LINES = 30

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from robust_cusp.epsilon import NORM_NAMES, format_eps
-from robust_cusp.settings import NO_ANSWER
+from robust_cusp.evaluation.settings import NO_ANSWER
+from robust_cusp.threats.epsilon import NORM_NAMES, format_eps
 
 
 @dataclass(frozen=True)
@@ -36,16 +36,16 @@ def with_interval(row: Any, name: str) -> str:
     return "–" if math.isnan(row[name]) else f"{percent(row[name])} ({interval(row, name)})"
 
 
-def budget(norm: str, eps: float) -> str:
+def eps_text(norm: str, eps: float) -> str:
     return f"{NORM_NAMES[norm]} ε = {format_eps(eps)}"
 
 
-def plain_budget(norm: str, eps: float) -> str:
+def eps_in_words(norm: str, eps: float) -> str:
     if norm == "linf":
-        return f"change each pixel by up to {eps * 255:.3g} of its 255 levels ({budget(norm, eps)})"
+        return f"change each pixel by up to {eps * 255:.3g} of its 255 levels ({eps_text(norm, eps)})"
     return (
         f"change the image by a total distance of up to {format_eps(eps)}, where one pixel from black to white is 1 "
-        f"({budget(norm, eps)})"
+        f"({eps_text(norm, eps)})"
     )
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from robust_cusp.data.split import Split
-from robust_cusp.models.classifier import Classifier
-from robust_cusp.models.network import Network
+from robust_cusp.models.model import Model
+from robust_cusp.models.networks.network import Network
 from robust_cusp.models.output import Output, Score
 from robust_cusp.scores import direct, features, learned, probing
 
@@ -21,12 +21,12 @@ GUIDES: dict[str, Score] = {
 """For scores that flatten out, one that falls with them and does not."""
 
 
-def outputs_of(classifier: Classifier, split: Split) -> Output:
+def outputs_of(model: Model, split: Split) -> Output:
     """One output for a whole split, without the images."""
     batches = [
         batch
         for part in split.chunks()
-        for batch in classifier.judged(torch.from_numpy(part.images()).to(classifier.device), vars)
+        for batch in model.judged(torch.from_numpy(part.images()).to(model.device), vars)
     ]
     joined = {
         name: torch.cat([batch[name] for batch in batches])
@@ -40,7 +40,7 @@ def outputs_of(classifier: Classifier, split: Split) -> Output:
 class Catalogue:
     """What one model can be scored with. Fitting only ever sees `train` and `held_out`, never the attacked images."""
 
-    classifier: Classifier
+    model: Model
     sample: Output
     train: Split | None = None
     held_out: Split | None = None
@@ -50,7 +50,7 @@ class Catalogue:
     def _training(self) -> tuple[Tensor, Tensor]:
         assert self.train is not None
         subset = self.train.stratified(FITTED_ON, self.seed)
-        fitted = outputs_of(self.classifier, subset).features
+        fitted = outputs_of(self.model, subset).features
         assert fitted is not None
         return fitted, torch.from_numpy(subset.labels).to(fitted.device)
 
@@ -60,16 +60,16 @@ class Catalogue:
             "functional": direct.functional_margin,
             "random": probing.random_score,
         }
-        module = self.classifier.module
+        module = self.model.module
         if name in plain:
             return plain[name]
         if name == "odin":
-            return probing.odin(self.classifier)
+            return probing.odin(self.model)
         if name == "geometrical" and isinstance(module, Network):
             return features.geometrical(getattr(module.head, "classifier", module.head).get_parameter("weight"))
         if name == "cusp-cnn" and self.held_out and self.sample.surrogate is not None:
-            labels = torch.from_numpy(self.held_out.labels).to(self.classifier.device)
-            return learned.cusp_cnn(outputs_of(self.classifier, self.held_out), labels, self.seed)
+            labels = torch.from_numpy(self.held_out.labels).to(self.model.device)
+            return learned.cusp_cnn(outputs_of(self.model, self.held_out), labels, self.seed)
         fitters = {
             "distance": lambda: features.nearest_distance(self._training[0]),
             "trust": lambda: features.trust(*self._training),

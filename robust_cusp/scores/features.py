@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from robust_cusp.fitting import fit_small
-from robust_cusp.hardware import private_randomness
 from robust_cusp.models.output import Output, Score
+from robust_cusp.runtime.devices import private_randomness
+from robust_cusp.scores.fitting import fit_small
 
 _PCA_VARIANCE = 0.95
 _CERTIFICATES = 32

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from robust_cusp.fitting import fit_small
-from robust_cusp.hardware import private_randomness
 from robust_cusp.models.output import Output, Score
+from robust_cusp.runtime.devices import private_randomness
 from robust_cusp.scores.direct import cusp_mse
+from robust_cusp.scores.fitting import fit_small
 
 FOCAL_GAMMA = 2
 

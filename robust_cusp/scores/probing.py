@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from robust_cusp.models.classifier import Classifier
+from robust_cusp.models.model import Model
 from robust_cusp.models.output import Output, Score
 from robust_cusp.scores.direct import max_softmax
 
@@ -13,11 +13,11 @@ ODIN_TEMPERATURE = 1000.0
 ODIN_STEP = 0.0014
 
 
-def odin(classifier: Classifier) -> Score:
+def odin(model: Model) -> Score:
     """Liang, Li and Srikant's ODIN: the largest softmax at a high temperature, after one step that raises it."""
 
     def cooled(images: Tensor) -> Tensor:
-        output = classifier(images)
+        output = model(images)
         return max_softmax(replace(output, logits=output.logits / ODIN_TEMPERATURE))
 
     def score(output: Output) -> Tensor:
@@ -25,7 +25,7 @@ def odin(classifier: Classifier) -> Score:
         with torch.enable_grad():
             images = output.images.detach().requires_grad_()
             (gradient,) = torch.autograd.grad((cooled(images) + 0 * images.sum()).sum(), images)
-        classifier.tally.backward += len(images)
+        model.tally.backward += len(images)
         return cooled(output.images - ODIN_STEP * gradient.sign())
 
     return score

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from robust_cusp.data.split import Split
-from robust_cusp.fitting import fit_small
-from robust_cusp.hardware import mixed_precision, private_randomness
-from robust_cusp.models.classifier import Classifier
-from robust_cusp.models.heads import ConfidenceNetwork
-from robust_cusp.models.network import Network
+from robust_cusp.models.model import Model
+from robust_cusp.models.networks.heads import ConfidenceNetwork
+from robust_cusp.models.networks.network import Network
+from robust_cusp.models.networks.recipe import Recipe
 from robust_cusp.models.output import Score
-from robust_cusp.storage import derived_seed
+from robust_cusp.runtime.devices import mixed_precision, private_randomness
+from robust_cusp.runtime.storage import derived_seed
+from robust_cusp.scores.fitting import fit_small
 from robust_cusp.training.batches import ResidentData
 from robust_cusp.training.losses import confidence_loss
-from robust_cusp.training.recipe import Recipe
 
 _ENOUGH_ERRORS = 2000
 _MOST_PASSES = 3
@@ -63,12 +63,12 @@ def fit_confidence(
     fit_small(confidence, batch_loss, len(examples.labels), seed)
 
 
-def plain_confidence(classifier: Classifier, train: Split, recipe: Recipe) -> tuple[Score, int]:
+def plain_confidence(model: Model, train: Split, recipe: Recipe) -> tuple[Score, int]:
     """CE-TCP (Corbiere et al.): the Dirichlet model's confidence network and examples, but plain squared error.
 
     Returns the score, and the number of errors that it was trained on.
     """
-    network, device = classifier.module, classifier.device
+    network, device = model.module, model.device
     assert isinstance(network, Network)
     examples = augmented_examples(network, ResidentData(train, device), recipe)
     with private_randomness(recipe.seed, device):

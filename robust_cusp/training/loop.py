@@ -12,16 +12,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError
-from robust_cusp.hardware import is_out_of_memory, mixed_precision, private_randomness
-from robust_cusp.models.convolutions import use_winograd
-from robust_cusp.models.network import Architecture, Network
-from robust_cusp.models.patterns import make_patterns
-from robust_cusp.progress import Advance, unwatched
-from robust_cusp.storage import derived_seed
-from robust_cusp.team import SOLO, Team
+from robust_cusp.models.networks.network import Architecture, Network
+from robust_cusp.models.networks.patterns import make_patterns
+from robust_cusp.models.networks.recipe import Recipe
+from robust_cusp.models.views.convolutions import use_winograd
+from robust_cusp.runtime.devices import is_out_of_memory, mixed_precision, private_randomness
+from robust_cusp.runtime.processes import SOLO, ProcessGroup
+from robust_cusp.runtime.progress import Advance, unwatched
+from robust_cusp.runtime.storage import derived_seed
 from robust_cusp.training.batches import ResidentData
 from robust_cusp.training.methods import dissolved_loss, method_loss
-from robust_cusp.training.recipe import Recipe
 
 Perturb = Callable[[Network, Tensor, Tensor, Recipe, float, torch.Generator], tuple[Tensor, Tensor]]
 """(network, images, labels, recipe, progress, generator) to attacked images and the share of epsilon each uses."""
@@ -55,7 +55,7 @@ class Trainer:
     data: ResidentData
     recipe: Recipe
     perturb: Perturb | None = None
-    team: Team = SOLO
+    group: ProcessGroup = SOLO
     epochs_done: int = 0
     parts: int = 1
     """How many passes a batch takes."""
@@ -75,10 +75,10 @@ class Trainer:
             {"params": [weight for weight in self.weights if weight.ndim == 1], "weight_decay": 0.0},
         ]
         self.optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
-        self.batch_size = max(self.recipe.batch_size, 8 * self.team.size)
+        self.batch_size = max(self.recipe.batch_size, 8 * self.group.size)
         self.steps_per_epoch = self.data.batch_count(self.batch_size)
         self.forward: nn.Module = self.network
-        if self.team.size > 1:
+        if self.group.size > 1:
             self._rehearse()
             self.forward = DistributedDataParallel(self.network)
 
@@ -86,7 +86,7 @@ class Trainer:
         """Finds how many parts a batch needs. Once processes wait for each other's gradients, none can start again."""
         untouched = copy.deepcopy(self.network.state_dict())
         images, labels = next(self.data.epoch(self.batch_size, shift=0, flip=False, seed=0))
-        share = slice(0, None, self.team.size)
+        share = slice(0, None, self.group.size)
         # Room for what comes later: AdamW's two moments, and the buckets in which gradients are shared.
         reserved = [weight.new_empty(3, *weight.shape) for weight in self.weights]
         self._take_gradients(images[share], labels[share], 1.0, torch.Generator(self.device))
@@ -109,8 +109,8 @@ class Trainer:
     def train_epoch(self, advance: Advance = unwatched) -> None:
         recipe = self.recipe
         seed = derived_seed("epoch", recipe.seed, self.epochs_done)
-        generator = torch.Generator(self.device).manual_seed(seed + self.team.rank)
-        share = slice(self.team.rank, None, self.team.size)
+        generator = torch.Generator(self.device).manual_seed(seed + self.group.rank)
+        share = slice(self.group.rank, None, self.group.size)
         for step, (images, labels) in enumerate(self.data.epoch(self.batch_size, recipe.shift, recipe.flip, seed)):
             progress = (self.epochs_done + (step + 0.5) / self.steps_per_epoch) / recipe.epochs
             for group in self.optimiser.param_groups:

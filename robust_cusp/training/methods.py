@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from robust_cusp.models.networks.recipe import Recipe
 from robust_cusp.models.output import Output
 from robust_cusp.training.losses import PATTERN_WEIGHT, cusp_loss, dirichlet_loss, pattern_loss
-from robust_cusp.training.recipe import Recipe
 
 DIRICHLET_WARM_UP = 0.6
 DIRICHLET_REGULARISER = 0.005

@@ -16,17 +16,17 @@ from filelock import FileLock
 from robust_cusp.data.partition import Partition
 from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError, first_line
-from robust_cusp.hardware import has_native_bf16, true_float32
-from robust_cusp.models.classifier import Classifier
-from robust_cusp.models.network import Network
-from robust_cusp.models.saving import SavedModel, load_model, save_model, weights_hash
-from robust_cusp.progress import Progress, silent
-from robust_cusp.storage import CACHE_VARIABLE, cache_folder, digest_of, read_sealed, write_sealed
-from robust_cusp.team import SOLO, Team
+from robust_cusp.models.model import Model
+from robust_cusp.models.networks.network import Network
+from robust_cusp.models.networks.recipe import Recipe
+from robust_cusp.models.networks.saving import SavedModel, load_model, save_model, weights_hash
+from robust_cusp.runtime.devices import has_native_bf16, true_float32
+from robust_cusp.runtime.processes import SOLO, ProcessGroup
+from robust_cusp.runtime.progress import Progress, silent
+from robust_cusp.runtime.storage import CACHE_VARIABLE, cache_folder, digest_of, read_sealed, write_sealed
 from robust_cusp.training.batches import ResidentData
 from robust_cusp.training.confidence import augmented_examples, fit_confidence
 from robust_cusp.training.loop import Perturb, Trainer, initial_network
-from robust_cusp.training.recipe import Recipe
 
 TRAINING_VERSION = 1
 """Raise this when a change gives other weights for the same recipe, beyond rounding, or old ones will be reused."""
@@ -39,27 +39,27 @@ class ModelStore:
     device: torch.device
     perturb: Perturb | None = None
     progress: Progress = silent
-    team: Team = SOLO
+    group: ProcessGroup = SOLO
 
     def trained(self, recipe: Recipe, data: Partition, title: str | None = None) -> SavedModel:
         recipe = _without_unused_patterns(recipe)
         network = initial_network(recipe, data.train)
-        arithmetic = [self.device.type, has_native_bf16(self.device), self.team.size]
+        arithmetic = [self.device.type, has_native_bf16(self.device), self.group.size]
         # The initial weights' hash covers the patterns, which may come from files.
         inputs = [data.train.fingerprint, data.validation.fingerprint, data.train.class_names, weights_hash(network)]
         key = digest_of([TRAINING_VERSION, asdict(recipe), data.origin, inputs, arithmetic])[:24]
         folder = cache_folder() / "models" / f"{recipe.method}-{key}"
         with self._turn_at(folder):
-            if saved := self.team.from_leader(lambda: _cached(folder)):
+            if saved := self.group.from_main(lambda: _cached(folder)):
                 return saved
             checkpoint = folder.with_suffix(".checkpoint")
             with true_float32(self.device):
                 trained = self._train(network, recipe, data, checkpoint, title or recipe.method)
-            if self.team.leads:
+            if self.group.is_main:
                 save_model(trained, folder)
                 checkpoint.unlink(missing_ok=True)
             # Reading it back makes a first run the same as every later one.
-            return self.team.from_leader(lambda: load_model(folder))
+            return self.group.from_main(lambda: load_model(folder))
 
     @contextmanager
     def _turn_at(self, folder: Path) -> Iterator[None]:
@@ -77,7 +77,7 @@ class ModelStore:
             for draft in folder.parent.glob(f".draft-*-{folder.name}*"):
                 shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
 
-        self.team.from_leader(acquire)
+        self.group.from_main(acquire)
         try:
             yield
         finally:
@@ -85,9 +85,9 @@ class ModelStore:
 
     def _train(self, network: Network, recipe: Recipe, data: Partition, checkpoint: Path, title: str) -> SavedModel:
         resident = ResidentData(data.train, self.device)
-        trainer = Trainer(network, resident, recipe, self.perturb if recipe.adversarial_eps else None, self.team)
+        trainer = Trainer(network, resident, recipe, self.perturb if recipe.adversarial_eps else None, self.group)
         history: list[torch.Tensor] = []
-        if content := self.team.from_leader(lambda: read_sealed(checkpoint)):
+        if content := self.group.from_main(lambda: read_sealed(checkpoint)):
             state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
             trainer.restore(state)
             history = state["history"]
@@ -101,7 +101,7 @@ class ModelStore:
                     history.append(network(torch.from_numpy(shown.images()).to(self.device)).surrogate.sigmoid().cpu())
             # On a GPU an epoch can take less time than storing it.
             due = self.device.type == "cpu" or time.monotonic() - stored_at > _SECONDS_BETWEEN_GPU_CHECKPOINTS
-            if due and self.team.leads:
+            if due and self.group.is_main:
                 torch.save(trainer.state() | {"history": history}, buffer := io.BytesIO())
                 write_sealed(checkpoint, buffer.getvalue())
                 stored_at = time.monotonic()
@@ -109,7 +109,7 @@ class ModelStore:
         facts: dict[str, Any] = {"recipe": asdict(recipe), **data.origin, "images": len(data.train)}
         if trainer.parts > 1:
             facts["batch_parts"] = trainer.parts
-        if network.confidence is not None and self.team.leads:
+        if network.confidence is not None and self.group.is_main:
             examples = augmented_examples(network, resident, recipe)
             fit_confidence(network.confidence, examples, recipe.seed)
             facts["confidence_errors"] = examples.errors
@@ -132,10 +132,10 @@ def _cached(folder: Path) -> SavedModel | None:
 
 
 def _validated(network: Network, validation: Split, device: torch.device) -> dict[str, Any]:
-    classifier = Classifier(network, device)
+    model = Model(network, device)
     batches = (torch.from_numpy(part.images()).to(device) for part in validation.chunks())
     predictions = torch.cat(
-        [rows for batch in batches for rows in classifier.judged(batch, lambda output: output.prediction)]
+        [rows for batch in batches for rows in model.judged(batch, lambda output: output.prediction)]
     )
     right = predictions.cpu().numpy() == validation.labels
     recall = {

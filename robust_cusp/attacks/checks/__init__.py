@@ -1,0 +1,1 @@
+"""The self-checks, which ask whether an attack could work."""

@@ -1,0 +1,96 @@
+"""Signs of masked gradients that show on a few images. Never sought on a stand-in, whose rounding hides them."""
+
+import torch
+from torch import Tensor
+
+from robust_cusp.attacks.black_box.square import square
+from robust_cusp.attacks.checks.differences import same_draws
+from robust_cusp.attacks.checks.kinds import Check, is_notable
+from robust_cusp.attacks.gradient.apgd import apgd
+from robust_cusp.attacks.gradient.pgd import one_step
+from robust_cusp.attacks.judge import Judge
+from robust_cusp.attacks.objectives import cross_entropy, leads, margin
+from robust_cusp.models.model import Model
+from robust_cusp.models.views.view import View
+from robust_cusp.threats.region import Region, make_region, per_image
+
+_CROSSINGS, _HALVINGS = 12, 18
+# As a share of the typical margin.
+_LARGEST_JUMP = 0.03
+_HALF_LEVEL = 0.5 / 255
+
+
+def race(
+    view: View, region: Region, labels: Tensor, generator: torch.Generator, checks: list[Check]
+) -> tuple[Tensor, ...]:
+    """From Athalye, Carlini and Wagner, "Obfuscated Gradients". Returns the attacked images."""
+    judge, objective = Judge(view.model), cross_entropy(view, labels)
+    one = judge(one_step(objective.with_gradient(region.centre)[1], region), region, labels)
+    many = judge(apgd(objective, region.start(generator), region, 20, stop_early=True).images, region, labels)
+    checks += [Check("one-step-wins"), Check("gradient-free-wins")]
+    if (by_one := int(one.wrong.sum())) >= (by_many := int(many.wrong.sum())) + 2:
+        checks.append(Check("one-step-wins", f"One step broke {by_one} probed images, but 20 only {by_many}.", True))
+    if (left := ~many.wrong).any():
+        found = square(margin(view, labels)[left], region[left], generator, queries=100)
+        if (more := int(judge(found.images, region[left], labels[left]).wrong.sum())) >= 2:
+            seen = f"Random search broke {more} probed images that 20 gradient steps had not."
+            checks.append(Check("gradient-free-wins", seen, cured=True))
+    return one.images, many.images
+
+
+def unlimited_attack(view: View, images: Tensor, labels: Tensor, generator: torch.Generator) -> list[Check]:
+    """With every pixel free, an attack must succeed, and on its way the margin must pass through zero."""
+    judge, everything = Judge(view.model), make_region("linf", images, 1.0)
+    found = apgd(cross_entropy(view.scale_free(), labels), images, everything, 100, stop_early=True)
+    if (left := ~found.success).any():
+        start = everything[left].start(generator)
+        found.images[left] = apgd(margin(view, labels)[left], start, everything[left], 50, stop_early=True).images
+    wrong = judge(found.images, everything, labels).wrong
+    survivors, rows = int((~wrong).sum()), wrong.nonzero()[:_CROSSINGS, 0]
+    seen = f"{survivors} probed image(s) withstood a gradient attack with no limit." if survivors else None
+    checks = [Check("unbounded-survivors", seen)]
+    if len(rows):
+        # Off the 8-bit grid, or a model that rounds its pixels would move them all at once.
+        start = make_region("linf", images[rows].clamp(_HALF_LEVEL, 1 - _HALF_LEVEL), _HALF_LEVEL).start(generator)
+        checks.append(_continuity(view, start, found.images[rows], labels[rows]))
+    return checks
+
+
+def _continuity(view: View, right: Tensor, wrong: Tensor, labels: Tensor) -> Check:
+    """Close in on the decision boundary from both sides. An output that is still far from a tie there does not say how
+    near a decision is."""
+
+    def read(images: Tensor) -> tuple[Tensor, Tensor]:
+        def work(rows: slice) -> tuple[Tensor, Tensor]:
+            output = view(images[rows])
+            lead = leads(view.climbed(output), labels[rows]).amax(dim=1)
+            return lead.where(output.has_answer, torch.nan), output.prediction == labels[rows]
+
+        with same_draws(view), torch.no_grad():
+            lead, is_right = zip(*view.model.in_batches(images, work, view.draws), strict=True)
+        return torch.cat(lead), torch.cat(is_right)
+
+    (clean, was_right), (beyond, _) = read(right), read(wrong)
+    before, tolerance = clean, _LARGEST_JUMP * clean.abs().nan_to_num(0, 0, 0).median()
+    for _ in range(_HALVINGS):
+        # A lead that is NaN compares as False: having no answer is another check's matter.
+        if not (leaps := was_right & (before.abs() + beyond.abs() > tolerance)).any():
+            return Check("output-jumps")
+        middle = (right + wrong) / 2
+        lead, is_right = read(middle)
+        right, wrong = middle.where(per_image(is_right), right), wrong.where(per_image(is_right), middle)
+        before, beyond = lead.where(is_right, before), beyond.where(is_right, lead)
+    count = int(leaps.sum())
+    seen = f"On {count} of {len(labels)} probed images the output leaps where the answer changes, with no tie between."
+    return Check("output-jumps", seen if is_notable(count, len(labels)) else None)
+
+
+def label_only(model: Model, images: Tensor) -> Check:
+    """Whatever its values, such an output stays exactly as it is while the image changes and the answer does not."""
+    before, after = (
+        torch.cat(model.judged(batch, lambda output: output.ranking))
+        for batch in (images, torch.lerp(images, 1 - images.flip(2), 0.05))
+    )
+    still = int((before == after).all(dim=1).sum())
+    seen = f"The output stayed exactly the same when {still} of {len(images)} probed images were changed, as labels do."
+    return Check("label-only", seen if still > (before.argmax(dim=1) == after.argmax(dim=1)).sum() / 2 else None)

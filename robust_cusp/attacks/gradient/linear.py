@@ -1,0 +1,96 @@
+"""The best attack on a model's linearisation: exact on a linear model, and a cheap ranking of targets on any other."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from robust_cusp.attacks.objectives import Objective, leads
+from robust_cusp.models.views.view import View
+from robust_cusp.threats.region import Region, per_image
+
+_MOST_CELLS = 4096
+_MOST_DOUBLINGS, _HALVINGS = 4, 9
+GRADIENT_VALUES = 8_000_000
+
+
+def lead_gradients(view: View, images: Tensor, labels: Tensor, rivals: Tensor) -> Tensor:
+    """The gradient of each rival's lead over the true class, (N, rivals, C, H, W), from one forward pass."""
+
+    def work(rows: slice) -> Tensor:
+        batch = images[rows].detach().requires_grad_()
+        ahead = _rival_leads(view.climbed(view(batch)), labels[rows], rivals[rows])
+        return torch.stack([view.gradient(lead, batch, keep_graph=True) for lead in ahead.unbind(1)], dim=1)
+
+    with torch.enable_grad():
+        return torch.cat(view.model.in_batches(images, work, view.draws))
+
+
+def estimated_gradients(
+    read: Callable[[Tensor], Tensor], region: Region, images: Tensor, cells: int
+) -> Iterator[Tensor]:
+    """For each image, the gradient of each column of `read`, (columns, C, H, W), with no backward pass.
+
+    Each pixel is moved up and down, or each cell of pixels if there are more than `cells`.
+    """
+    channels, height, width = images.shape[1:]
+    side = math.ceil(math.sqrt(channels * height * width / cells))
+    rows, columns = math.ceil(height / side), math.ceil(width / side)
+    numbers = torch.arange(channels * rows * columns, device=images.device).view(channels, rows, columns)
+    cell_of = numbers.repeat_interleave(side, 1).repeat_interleave(side, 2)[:, :height, :width]
+    # Wide enough to cross the steps of a model that rounds its input.
+    steps = (region.eps / (1 if region.norm == "linf" else images[0].numel() ** 0.5)).clamp_min(4 / 255)
+    for image, step in zip(images, steps, strict=True):
+        up, down, slopes = (image + step).clamp_max(1), (image - step).clamp_min(0), []
+        for group in numbers.flatten().split(max(1, GRADIENT_VALUES // 4 // image.numel())):
+            moved = cell_of == group.view(-1, 1, 1, 1)
+            run = ((up - down) * moved).sum(dim=(1, 2, 3)).clamp_min(1e-12)
+            slopes.append((read(up.where(moved, image)) - read(down.where(moved, image))) / run[:, None])
+        yield torch.cat(slopes).nan_to_num(0, 0, 0).T[:, cell_of]
+
+
+def estimated_lead_gradients(view: View, region: Region, labels: Tensor, rivals: Tensor) -> Tensor:
+    def of_image(row: int) -> Tensor:
+        def read(images: Tensor) -> Tensor:
+            logits = view.logits(images)
+            return logits[:, rivals[row]] - logits[:, labels[row], None]
+
+        return next(estimated_gradients(read, region[row : row + 1], region.centre[row : row + 1], _MOST_CELLS))
+
+    return torch.stack([of_image(row) for row in range(len(region))])
+
+
+def linear_optima(
+    view: View, gradients: Tensor, region: Region, labels: Tensor, rivals: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Try the point that the gradients promise for each rival. Returns the best point, and each rival's lead."""
+    best, best_lead, reached = region.centre, torch.full_like(region.eps, -torch.inf), []
+    for rival, gradient in zip(rivals.unbind(1), gradients.unbind(1), strict=True):
+        point = region.extreme(gradient)
+        lead = _rival_leads(view.logits(point), labels, rival[:, None])[:, 0]
+        best, best_lead = point.where((lead > best_lead).view(-1, 1, 1, 1), best), best_lead.maximum(lead)
+        reached.append(lead)
+    return best, torch.stack(reached, dim=1)
+
+
+def across_the_boundary(objective: Objective, region: Region, point: Tensor) -> Tensor:
+    """Go on through `point` to where the lead is 0, and return the best point for the gradient there.
+
+    Whatever a model does to its logits, its gradient at a tie is the boundary's normal. Elsewhere the gradient may
+    only lower the confidence.
+    """
+
+    def along(doublings: Tensor) -> Tensor:
+        return (region.centre + per_image(2**doublings) * (point - region.centre)).clamp(0, 1)
+
+    doublings = torch.full_like(region.eps, _MOST_DOUBLINGS / 2)
+    for halving in range(1, _HALVINGS + 1):
+        doublings = doublings + torch.where(objective(along(doublings)).value > 0, -1, 1) * _MOST_DOUBLINGS / 2 ** (
+            halving + 1
+        )
+    return region.extreme(objective.with_gradient(along(doublings))[1])
+
+
+def _rival_leads(logits: Tensor, labels: Tensor, rivals: Tensor) -> Tensor:
+    return leads(logits, labels).gather(1, rivals)

@@ -1,0 +1,1 @@
+"""The options of a run, checked without importing anything heavy."""

@@ -1,0 +1,1 @@
+"""Every attack on every model, a chunk of images at a time."""

@@ -1,0 +1,82 @@
+"""Recognising a model and its scores by what they do. Hashes miss the files that they import, and much else."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robust_cusp.attacks.adaptive.objectives import score_objective
+from robust_cusp.attacks.judge import Judge
+from robust_cusp.evaluation.engine.planning import Plan
+from robust_cusp.evaluation.preparation.subjects import Subject
+from robust_cusp.models.logits import typical_spread
+from robust_cusp.models.views.view import View
+from robust_cusp.runtime.devices import is_device_fault, private_randomness
+from robust_cusp.threats.region import l2_norm
+
+Probes = dict[str, np.ndarray]
+"""For each model by number: some images, and what it made of them and of all its clean images."""
+
+_IMAGES_OF_EACH_KIND = 8
+# Of the values' standard deviation: room for the rounding of another batch size or number of threads.
+_TOLERANCE = 1e-3
+
+
+def take_probes(plans: Sequence[Plan]) -> Probes:
+    probes: Probes = {}
+    for number, plan in enumerate(plans):
+        kinds = (plan.diagnosis.probe[0], *plan.diagnosis.attacked)
+        images = torch.cat([kind.flip(0)[:: -(-len(kind) // _IMAGES_OF_EACH_KIND)] for kind in kinds])
+        readings = {"images": images.cpu().numpy()} | _readings(plan.subject, images)
+        probes |= {f"{number}/{name}": values for name, values in readings.items()}
+    return probes
+
+
+def changed_behaviour(subjects: Sequence[Subject], probes: Probes) -> str | None:
+    """The first thing in which a model departs from its stored probes."""
+    for number, subject in enumerate(subjects):
+        images = probes.get(f"{number}/images")
+        if images is None or images.shape[1:] != subject.split.shape:
+            return f"the images that {subject.name} takes"
+        for name, now in _readings(subject, torch.from_numpy(images).to(subject.model.device)).items():
+            if not _alike(now, probes.get(f"{number}/{name}")):
+                return f"{subject.name}'s {name}"
+    return None
+
+
+def _readings(subject: Subject, images: Tensor) -> dict[str, np.ndarray]:
+    model = subject.model
+    with private_randomness(0, model.device):
+        logits = torch.cat(model.judged(images, lambda output: output.logits))
+        behind = (logits.amax(dim=1, keepdim=True) - logits).clamp_max(10 * typical_spread(logits))
+        judged = Judge(model, subject.scores).read(images, torch.zeros_like(logits[:, 0]))
+        readings = {"logits": behind, "answers": judged.prediction}
+        readings |= {f"score {name}": values for name, values in judged.scores.items()}
+        # A mended gradient changes no output, but it does change the result.
+        for name in dict.fromkeys(["max-softmax", *subject.targets]):
+            readings[f"gradient of {name}"] = _gradient_lengths(subject, name, images)
+    model.take_backward_errors()
+    on_clean = {"answers": subject.predictions} | {f"score {name}": row for name, row in subject.clean_scores.items()}
+    return {name: values.cpu().numpy() for name, values in readings.items()} | {
+        f"{name} on clean images": values for name, values in on_clean.items()
+    }
+
+
+def _gradient_lengths(subject: Subject, score: str, images: Tensor) -> Tensor:
+    try:
+        return l2_norm(score_objective(View(subject.model), subject.scores[score]).with_gradient(images)[1])
+    except Exception as error:  # the self-checks report it
+        if is_device_fault(error):
+            raise
+        return images.new_zeros(len(images))
+
+
+def _alike(now: np.ndarray, before: np.ndarray | None) -> bool:
+    if before is None or now.shape != before.shape:
+        return False
+    if now.dtype.kind != "f":
+        return np.array_equal(now, before)
+    ordinary = before[np.abs(before) < 1e30].astype(float)
+    spread = ordinary.std() if len(ordinary) else 0.0
+    return np.allclose(now.astype(float), before, rtol=1e-5, atol=_TOLERANCE * spread, equal_nan=True)

@@ -1,0 +1,40 @@
+"""The few images that the figures show, stored so that a report can be redrawn without the model."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robust_cusp.attacks.judge import Judgement
+from robust_cusp.evaluation.preparation.subjects import Subject
+
+SHOWN_IMAGES = 4
+
+
+def shown_cells(attacks: tuple[str, ...], epsilons: tuple[float, ...]) -> list[tuple[str, float]]:
+    """Clean images, one plain attack and the one that knows the detector, at the middle epsilon."""
+    plain = next((name for name in ("worst-case", "fgsm", "pgd", *attacks) if name in attacks), attacks[0])
+    middle = epsilons[len(epsilons) // 2]
+    return [("clean", 0.0), (plain, middle), ("adaptive", middle)]
+
+
+def shown_rows(clean: Judgement, labels: Tensor) -> Tensor:
+    """The first images that are right when clean, of different classes. They are not picked for how they turn out."""
+    right = (~clean.wrong).nonzero()[:, 0] if not clean.wrong.all() else torch.arange(len(labels), device=labels.device)
+    return right[np.sort(np.unique(labels[right].cpu().numpy(), return_index=True)[1])[:SHOWN_IMAGES]]
+
+
+def gallery_entry(
+    subject: Subject, attack: str, eps: float, judgement: Judgement, labels: Tensor
+) -> dict[str, np.ndarray]:
+    entry = {
+        "images": judgement.images.half(),
+        "labels": labels,
+        "predictions": judgement.prediction,
+        "scores": judgement.scores[subject.targets[0]],
+        "eps": torch.tensor(eps, dtype=torch.float64),
+    }
+    with torch.no_grad():
+        output = subject.model(judgement.images)
+    if output.surrogate is not None and output.patterns is not None:
+        entry |= {"surrogates": output.surrogate.sigmoid(), "patterns": output.patterns[judgement.prediction]}
+    return {f"{attack}/{name}": values.cpu().numpy() for name, values in entry.items()}

@@ -1,0 +1,1 @@
+"""Making a model and its data ready for a sweep."""

@@ -1,0 +1,142 @@
+"""Finding how a model takes its images, or else the real reason why it does not."""
+
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from robust_cusp.data.pictures import preprocessed
+from robust_cusp.data.preprocessing import Preprocessing
+from robust_cusp.data.split import Split
+from robust_cusp.errors import InputError, first_line
+from robust_cusp.evaluation.preparation.preflight import first_images
+from robust_cusp.models.borrowing import borrowed
+from robust_cusp.models.loading.formats import LoadedModel
+from robust_cusp.models.model import Model
+from robust_cusp.models.reading import heads_in
+from robust_cusp.runtime.devices import is_device_fault, private_randomness
+
+_USUAL_SIDES = (224, 32, 28, 64, 96, 128, 256, 299, 384, 227, 160, 192, *range(2, 64))
+
+
+def fitted_to(
+    loaded: LoadedModel, split: Split, device: torch.device, batch_size: int | None, loans: ExitStack
+) -> tuple[Model, Split, Preprocessing]:
+    """The model, on loan until `loans` closes, and the images as it takes them. Grey and RGB are converted if need
+    be; sizes never are unless asked."""
+    module, failures = loaded.on_pixels(device), []
+    mixed = any(weight.is_floating_point() and weight.dtype != torch.float32 for weight in module.parameters())
+    for seen, steps in _forms(loaded, split):
+        images = first_images(seen, device, 2)
+        # A model that casts its input needs its weights' own types.
+        for as_float32, singly in ((True, False), (False, False), (True, True), (False, True)):
+            if not as_float32 and not mixed:
+                continue
+            with ExitStack() as loan, torch.no_grad():
+                loan.enter_context(borrowed(module))
+                try:
+                    model = Model(module, device, batch_size, loaded.output, as_float32)
+                    model.one_at_a_time |= singly
+                    _refuse_memory(model, images, loaded.name)
+                except Exception as error:
+                    failures.append((error, images))
+                    if is_device_fault(error) or isinstance(error, _KeepsState):
+                        raise
+                else:
+                    loans.push(loan.pop_all())
+                    return model, seen, steps
+    cause, images = failures[0]
+    if isinstance(cause, InputError):
+        raise cause
+    with borrowed(module), torch.no_grad():
+        cure = _cure(module, images)
+    raise InputError(
+        f"On images of shape {tuple(images.shape[1:])} (preprocessing: {loaded.preprocessing.describe()}) the model "
+        f"{loaded.name!r} raised {first_line(cause)}{_place(cause)}. {cure}"
+    ) from cause
+
+
+def _forms(loaded: LoadedModel, split: Split) -> list[tuple[Split, Preprocessing]]:
+    own = loaded.preprocessing.channels or preprocessed(split[:1], loaded.preprocessing)[0].shape[0]
+    others = () if loaded.preprocessing.channels else {1: (3,), 2: (1, 3), 3: (1,), 4: (3, 1)}.get(own, ())
+    counts = [count for count in (own, *others) if {len(loaded.mean), len(loaded.std)} <= {0, 1, count}]
+    if not counts:
+        raise InputError(
+            f"--mean and --std have {len(loaded.mean)} and {len(loaded.std)} values, but the images {own} channel(s). "
+            "Give one value, or one for each channel."
+        )
+    return [preprocessed(split, replace(loaded.preprocessing, channels=count)) for count in counts]
+
+
+class _KeepsState(InputError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"The model {name!r} keeps state between calls, so what it says about an image depends on those before "
+            "it. Reset that state at the start of forward()."
+        )
+
+
+def _refuse_memory(model: Model, images: Tensor, name: str) -> None:
+    """A second call differs from the first in a random model too. But only one with a memory gives the first answer
+    again once its attributes are put back."""
+
+    def logits(batch: Tensor) -> Tensor:
+        with private_randomness(0, model.device):
+            return model(batch).logits.nan_to_num()
+
+    with borrowed(model.module):
+        first, second = logits(images), logits(images)
+    with borrowed(model.module):
+        if not torch.allclose(first, second, atol=1e-5 * float(first.abs().median())) and torch.equal(
+            first, logits(images)
+        ):
+            raise _KeepsState(name)
+    larger = torch.cat([images, images[:1]])
+    with borrowed(model.module):
+        logits(larger)
+        try:
+            logits(images)
+        except RuntimeError as error:  # each size worked as the first
+            raise _KeepsState(name) from error
+
+
+def _cure(module: nn.Module, images: Tensor) -> str:
+    """Only what has been tried, and worked."""
+    Model(module, images.device)
+
+    def works(make: Callable[[], Tensor]) -> bool:
+        try:
+            batch = make()
+            return bool(heads_in(module(batch), len(batch)))
+        except Exception:
+            return False
+
+    for size in (4, 8, 16, 32, 64, 128):
+        if works(partial(images[:1].repeat, size, 1, 1, 1)):
+            return f"It takes only batches of {size}: let forward() take any number of images, or one."
+    for advice, form in (
+        ("with the channels last: start forward() with x.permute(0, 2, 3, 1)", lambda: images.permute(0, 2, 3, 1)),
+        ("flattened: start forward() with x.flatten(1)", lambda: images.flatten(1)),
+        ("without a channel axis: start forward() with x[:, 0]", lambda: images[:, 0]),
+        ("as bytes, which have no gradient: let forward() take floats from 0 to 1", lambda: (images * 255).byte()),
+    ):
+        if works(form):
+            return f"It takes them {advice}."
+    for side in dict.fromkeys(_USUAL_SIDES):
+        for channels in dict.fromkeys([images.shape[1], 3, 1]):
+            if works(partial(images.new_zeros, 1, channels, side, side)):
+                return f"It takes images of {side}x{side}: if it was trained at that size, give --resize {side}."
+    return "No usual size or layout helps. It must take one float32 tensor of shape (N, C, H, W)."
+
+
+def _place(error: Exception) -> str:
+    """The last line of the user's own code on the way to the error."""
+    ours = (Path(__file__).parents[2], Path(torch.__file__).parent)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not any(Path(frame.filename).is_relative_to(folder) for folder in ours)]
+    return f", in {Path(own[-1].filename).name}, line {own[-1].lineno}" if own else ""

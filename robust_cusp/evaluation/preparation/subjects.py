@@ -1,0 +1,248 @@
+"""A model made ready for a sweep: checked, with its images, its scores and their alarm thresholds."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from robust_cusp.attacks.checks.kinds import FEWEST_FOR_A_THRESHOLD, Check, few_images, no_attack
+from robust_cusp.attacks.judge import Judge
+from robust_cusp.data.partition import Partition, hold_out
+from robust_cusp.data.split import Dataset, Split
+from robust_cusp.errors import InputError, first_line
+from robust_cusp.evaluation.metrics import FALSE_ALARM_RATE, alarm_threshold, share
+from robust_cusp.evaluation.preparation import preflight
+from robust_cusp.evaluation.preparation.input_form import fitted_to
+from robust_cusp.evaluation.preparation.suspects import Trial, require_one_head, require_sound_accuracy
+from robust_cusp.evaluation.settings import NO_ANSWER, SweepSettings
+from robust_cusp.models.loading.formats import LoadedModel
+from robust_cusp.models.model import Model
+from robust_cusp.models.networks.recipe import Recipe
+from robust_cusp.models.networks.saving import weights_hash
+from robust_cusp.models.output import Output, Score
+from robust_cusp.models.reading import NAMED_LOGITS, heads_in
+from robust_cusp.runtime.devices import is_device_fault
+from robust_cusp.scores.catalogue import Catalogue
+from robust_cusp.scores.direct import direct_scores
+from robust_cusp.training.confidence import plain_confidence
+
+_FLOOR_QUANTILE = 0.05
+_MOST_DECOYS, _DECOY_VALUES = 500, 4_000_000
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model and its data, before any check."""
+
+    loaded: LoadedModel
+    dataset: Dataset
+    seen: Partition | None = None
+    """Known only if we trained the model on this data. Its validation images then set the thresholds."""
+    own_scores: Mapping[str, Score] = field(default_factory=dict)
+    classes_named: bool = False
+    just_trained: bool = False
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    model: Model
+    split: Split
+    scores: dict[str, Score]
+    targets: list[str]
+    predictions: np.ndarray
+    clean_scores: dict[str, np.ndarray]
+    thresholds: dict[str, np.ndarray]
+    floors: dict[str, np.ndarray]
+    facts: dict[str, Any]
+    checks: list[Check]
+    """Those that need no attack."""
+
+    def decoys(self, score: str) -> tuple[Tensor, Tensor]:
+        """The quieter half of each predicted class, taking turns by class up to a limit. They come from all the images,
+        because one chunk of sorted data holds a single class."""
+        scores = pd.Series(self.clean_scores[score])[self.clean_scores[score] <= self.thresholds[score]]
+        classes = scores.groupby(self.predictions[scores.index])
+        turn = classes.rank(method="first")[scores <= classes.transform("median")]
+        most = min(_MOST_DECOYS, max(2, _DECOY_VALUES // int(np.prod(self.split.shape))))
+        rows = np.sort(turn.sort_values(kind="stable").index[:most])
+        images = self.split[rows].images() if len(rows) else np.empty((0, *self.split.shape), np.float32)
+        device = self.model.device
+        return torch.from_numpy(images).to(device), torch.from_numpy(self.predictions[rows]).to(device)
+
+
+def scored(judge: Judge, split: Split) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Predictions and scores for clean images, a chunk at a time."""
+    device, predictions, scores = judge.model.device, [], []
+    for part in split.chunks():
+        judgement = judge.read(torch.from_numpy(part.images()).to(device), torch.from_numpy(part.labels).to(device))
+        for position in part.positions[(judgement.prediction == NO_ANSWER).cpu().numpy()]:
+            raise InputError(f"The model returns NaN on clean image {position}. Check its weights and that image.")
+        predictions.append(judgement.prediction.cpu().numpy())
+        scores.append({name: values.cpu().numpy() for name, values in judgement.scores.items()})
+    return np.concatenate(predictions), {name: np.concatenate([part[name] for part in scores]) for name in judge.scores}
+
+
+def prepare(
+    candidate: Candidate, settings: SweepSettings, device: torch.device, batch_size: int | None, loans: ExitStack
+) -> Subject:
+    """The model is the user's own object. It is as they left it once `loans` has closed."""
+    loaded = candidate.loaded
+    weights_sha256, had_dropout = (
+        weights_hash(loaded.module),
+        not getattr(loaded.module, "training", False) and _drops_out(loaded.module),
+    )
+    model, whole, steps = fitted_to(loaded, candidate.dataset.test, device, batch_size, loans)
+    sample = preflight.inspect_output(model, preflight.first_images(whole, device), loaded.name)
+    whole = preflight.with_model_classes(
+        whole, candidate.dataset, loaded, sample.logits.shape[1], candidate.classes_named
+    )
+    # Drawn by the data's own labels, so that every model gets the same images.
+    chosen = np.isin(whole.positions, candidate.dataset.test.stratified(settings.samples, settings.seed).positions)
+    split = whole[chosen]
+
+    validation = candidate.seen.validation if candidate.seen else None
+    catalogue = Catalogue(model, sample, candidate.seen.train if candidate.seen else None, seed=settings.seed)
+    if validation and "cusp-cnn" in settings.scores and sample.surrogate is not None:
+        validation, catalogue.held_out = hold_out(validation, len(validation) // 2)
+    fitted, ce_tcp_errors = {}, None
+    if candidate.seen and loaded.training and "ce-tcp" in settings.scores and sample.confidence is None:
+        recipe = Recipe(**loaded.training["recipe"])
+        fitted["ce-tcp"], ce_tcp_errors = plain_confidence(model, candidate.seen.train, recipe)
+    scores, targets = _scores(catalogue, fitted, candidate.own_scores, settings.scores)
+    threshold_images = len(validation) if validation else len(split) // 2
+    if settings.max_undetected is not None and threshold_images < FEWEST_FOR_A_THRESHOLD:
+        cure = "Train on more images" if validation else f"Give at least {2 * FEWEST_FOR_A_THRESHOLD} images"
+        raise InputError(
+            f"--max-undetected needs an alarm threshold, and {threshold_images} clean images are too few to set one "
+            f"for 5% false alarms. {cure}, or leave the gate out."
+        )
+    judge = Judge(model, scores)
+    predictions, clean_scores = scored(judge, split)
+    trial = Trial(loaded, model, split, steps, candidate.dataset.test)
+    notes, outputs = list(loaded.notes), list(heads_in(sample.raw, len(sample.logits)))
+    if len(outputs) > 1:
+        if loaded.output is None and model.output not in NAMED_LOGITS:
+            require_one_head(trial, predictions)
+        notes.append(f"Of its outputs {', '.join(outputs[:8])}, the logits are read from {model.output}.")
+    if not candidate.just_trained or settings.min_clean_accuracy is not None:
+        require_sound_accuracy(trial, predictions, settings.min_clean_accuracy)
+    if model.one_at_a_time:
+        notes.append("It is given one image at a time, since it takes no batch or scales by the batch.")
+    if had_dropout and not _drops_out(loaded.module):
+        notes.append("It came with dropout on, which its eval() turns off. To keep it on, override train().")
+
+    thresholds, floors = _alarm_levels(
+        clean_scores, scored(judge, validation)[1] if validation else None, settings.seed
+    )
+    facts = {
+        "name": loaded.name,
+        "source": loaded.source,
+        "weights_sha256": weights_sha256,
+        "notes": notes,
+        "code_sha256": loaded.code_sha256,
+        "data_sha256": split.fingerprint,
+        "image_shape": list(split.shape),
+        "preprocessing": steps.describe() + ", then red and blue swapped" * loaded.bgr,
+        "mean": list(loaded.mean),
+        "std": list(loaded.std),
+        "class_names": list(split.class_names),
+        "labels_present": np.unique(split.labels).tolist(),
+        "scores": list(scores),
+        "targets": targets if "adaptive" in settings.attacks else [],
+        "own_score": targets[0],
+        "thresholds_from": "validation" if validation else "two folds",
+        "threshold_images": threshold_images,
+        "training": loaded.training,
+        "ce_tcp_errors": ce_tcp_errors,
+    }
+    checks = [
+        check
+        for name in facts["targets"]
+        for check in _threshold_checks(name, threshold_images, clean_scores[name] > thresholds[name])
+    ]
+    if settings.review:
+        checks += no_attack(settings.eps)
+    if candidate.just_trained and loaded.training:
+        checks.append(Check("at-chance", preflight.near_chance(loaded.training)))
+    return Subject(
+        loaded.name, model, split, scores, targets, predictions, clean_scores, thresholds, floors, facts, checks
+    )
+
+
+def _drops_out(module: nn.Module) -> bool:
+    return any(isinstance(layer, nn.modules.dropout._DropoutNd) and layer.training for layer in module.modules())
+
+
+def _threshold_checks(score: str, images: int, flagged: np.ndarray) -> list[Check]:
+    """A threshold that is too low catches more attacks than the score deserves."""
+    rate, low, _ = share(flagged)
+    many = f"The score {score} raises the alarm on {rate:.0%} of the clean images, not 5%."
+    return [
+        few_images(score, images),
+        Check("false-alarms", many if low > 2 * FALSE_ALARM_RATE else None, score=score),
+    ]
+
+
+def _scores(
+    catalogue: Catalogue, fitted: Mapping[str, Score], own: Mapping[str, Score], asked: tuple[str, ...]
+) -> tuple[dict[str, Score], list[str]]:
+    """Every score to report, and the names of those to attack."""
+    scores = direct_scores(catalogue.sample)
+    default = list(scores)[-1]
+    scores = {"max-softmax": scores["max-softmax"]} | scores
+    scores |= {
+        name: score for name in asked if name not in scores and (score := fitted.get(name) or catalogue.get(name))
+    }
+    scores |= {name: _checked(name, score, catalogue.sample) for name, score in own.items()}
+    targets = list(scores) if "all" in asked else [name for name in asked if name in scores]
+    return scores, list(dict.fromkeys([*(targets or [default]), *own]))
+
+
+def _checked(name: str, score: Score, sample: Output) -> Score:
+    """A user's score as a float32 tensor. One that leaves torch, for NumPy say, is given an output it can convert."""
+
+    def call(output: Output) -> Tensor:
+        output = replace(output, raw=tree_map_only(Tensor, _full_precision, output.raw))
+        try:
+            values = score(output)
+        except RuntimeError as error:
+            if is_device_fault(error):
+                raise
+            values = score(replace(output.map(Tensor.detach), raw=tree_map_only(Tensor, Tensor.detach, output.raw)))
+        return torch.as_tensor(values, device=output.logits.device).float().reshape(len(output.logits))
+
+    try:
+        with torch.no_grad():
+            finite = bool(call(sample).isfinite().all())
+    except Exception as error:
+        raise InputError(
+            f"The score {name} failed ({first_line(error)}). It must take an Output and return one number an image."
+        ) from error
+    if not finite:
+        raise InputError(f"The score {name} returns NaN or infinity on clean images. It must return finite numbers.")
+    return call
+
+
+def _full_precision(values: Tensor) -> Tensor:
+    return values.float() if values.dtype == torch.bfloat16 else values
+
+
+def _alarm_levels(
+    scores: dict[str, np.ndarray], validation: dict[str, np.ndarray] | None, seed: int
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Each image's threshold and floor, from the validation images or else from the fold that it is not in."""
+    thresholds, floors = {}, {}
+    for name, values in scores.items():
+        fold = np.random.default_rng(seed).permutation(len(values)) % 2
+        others = [validation[name]] * 2 if validation else [values[fold == 1], values[fold == 0]]
+        thresholds[name] = np.array([alarm_threshold(clean) for clean in others], np.float32)[fold]
+        lowest = [np.quantile(clean, _FLOOR_QUANTILE) if len(clean) else np.inf for clean in others]
+        floors[name] = np.array(lowest, np.float32)[fold]
+    return thresholds, floors

@@ -1,0 +1,216 @@
+"""A sweep's outcome. Every table is derived from the one row kept for each model, attack, epsilon and image."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from robust_cusp.attacks.checks.kinds import Check
+from robust_cusp.evaluation.metrics import auroc, holm, paired_p_value, share
+from robust_cusp.evaluation.settings import STOP_AT_THE_BOUNDARY, TRANSFER
+
+KEYS = ["model", "attack", "norm", "eps"]
+SUMMARY_COLUMNS = [*KEYS, "n", "accuracy", "accuracy_low", "accuracy_high", "accuracy_drop"]
+DETECTION_COLUMNS = [*KEYS, "score", "n_adversarial", "auroc", "tpr_at_5fpr", "undetected_error"]
+EVIDENCE_COLUMNS = ["file", "index", "eps", "label", "prediction", "model"]
+_BOUNDED_DETECTION = ("tpr_at_5fpr", "undetected_error", "false_alarms")
+
+
+def with_interval(name: str, hits: Any) -> dict[str, float]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), share(np.asarray(hits)), strict=True))
+
+
+def is_wrong(rows: pd.DataFrame) -> pd.Series:
+    return rows["prediction"] != rows["label"]
+
+
+def is_flagged(rows: pd.DataFrame, score: str) -> pd.Series:
+    return rows[score] > rows[f"{score}_threshold"]
+
+
+@dataclass
+class Sweep:
+    record: dict[str, Any]
+    """What `run.json` holds."""
+    samples: pd.DataFrame
+    gallery: dict[str, np.ndarray]
+    evidence: list[dict[str, Any]] = field(default_factory=list)
+    """The rows of `evidence/index.csv`, each with its file's bytes under "png"."""
+    probes: dict[str, np.ndarray] = field(default_factory=dict)
+    """A few images and what each model made of them, by which it can be recognised."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.record["settings"]
+
+    @cached_property
+    def models(self) -> dict[str, dict[str, Any]]:
+        return {model["name"]: model for model in self.record["models"]}
+
+    @cached_property
+    def clean(self) -> dict[str, pd.DataFrame]:
+        rows = self.samples[self.samples["attack"] == "clean"]
+        return {name: rows[rows["model"] == name].set_index("index") for name in self.models}
+
+    @cached_property
+    def checks(self) -> dict[str, list[Check]]:
+        return {name: [Check(**check) for check in facts["checks"]] for name, facts in self.models.items()}
+
+    def doubts(self, model: str, *scores: str) -> tuple[Check, ...]:
+        """The failed checks, on the model or on these scores, that nothing cured."""
+        return tuple(check for check in self.checks[model] if check.in_doubt and check.score in (None, *scores))
+
+    def errors_trained_on(self, model: str) -> dict[str, int]:
+        """For each of the model's confidence networks."""
+        facts = self.models[model]
+        counts = {
+            "dirichlet-tcp": (facts["training"] or {}).get("confidence_errors"),
+            "ce-tcp": facts.get("ce_tcp_errors"),
+        }
+        return {score: count for score, count in counts.items() if count is not None}
+
+    def rows(self, model: str, attack: str, eps: float) -> pd.DataFrame:
+        samples = self.samples
+        return samples[(samples["model"] == model) & (samples["attack"] == attack) & (samples["eps"] == eps)]
+
+    def _cells(self) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
+        for key, rows in self.samples.groupby(KEYS, sort=False, observed=True):
+            if key[1] != TRANSFER:  # which has rows only for the images that it broke
+                yield dict(zip(KEYS, key, strict=True)), rows
+
+    @cached_property
+    def right(self) -> dict[tuple[Any, ...], np.ndarray]:
+        """Which images are right in each cell: when clean, and in every run of the attack."""
+        right = {}
+        for key, rows in self._cells():
+            clean = self.clean[key["model"]]
+            right[tuple(key.values())] = ~(is_wrong(clean).to_numpy() | clean.index.isin(rows["index"][is_wrong(rows)]))
+        return right
+
+    @cached_property
+    def accuracy(self) -> pd.DataFrame:
+        """`summary.csv`, with intervals for the drop as well."""
+        return pd.DataFrame(
+            dict(zip(KEYS, key, strict=True))
+            | {"n": len(right)}
+            | with_interval("accuracy", right)
+            | with_interval("accuracy_drop", ~is_wrong(self.clean[key[0]]).to_numpy() & ~right)
+            for key, right in self.right.items()
+        )
+
+    @cached_property
+    def alarms(self) -> pd.DataFrame:
+        """`detection.csv`, with intervals and the measured false-alarm rate as well."""
+        table = []
+        for key, rows in self._cells():
+            if key["attack"] != "clean" and key["attack"] not in STOP_AT_THE_BOUNDARY:
+                aimed = key["attack"] == "adaptive"
+                for score in self.models[key["model"]]["targets" if aimed else "scores"]:
+                    attacked = rows[rows["target_score"] == score] if aimed else rows
+                    table.append(key | {"score": score} | self.detection_of(key["model"], attacked, score))
+        bounds = [f"{name}_{end}" for name in _BOUNDED_DETECTION for end in ("low", "high")]
+        return pd.DataFrame(table, columns=[*DETECTION_COLUMNS, "false_alarms", *bounds])
+
+    def broken(self, model: str, attacked: pd.DataFrame) -> pd.DataFrame:
+        """The attacked rows of images that were right when clean and are wrong now."""
+        clean = self.clean[model]
+        return attacked[is_wrong(attacked) & attacked["index"].isin(clean.index[~is_wrong(clean)])]
+
+    def undetected(self, model: str, attacked: pd.DataFrame, score: str) -> np.ndarray:
+        """The images whose clean or attacked version is wrong and unflagged."""
+        clean = self.clean[model]
+        slipped = clean.index.isin(attacked["index"][is_wrong(attacked) & ~is_flagged(attacked, score)])
+        return slipped | (is_wrong(clean) & ~is_flagged(clean, score)).to_numpy()
+
+    def detection_of(self, model: str, attacked: pd.DataFrame, score: str) -> dict[str, Any]:
+        clean, broken = self.clean[model], self.broken(model, attacked)
+        return (
+            {"n_adversarial": len(broken), "auroc": auroc(broken[score].to_numpy(), clean[score].to_numpy())}
+            | with_interval("tpr_at_5fpr", is_flagged(broken, score))
+            | with_interval("undetected_error", self.undetected(model, attacked, score))
+            | with_interval("false_alarms", is_flagged(clean, score))
+        )
+
+    @cached_property
+    def breaks(self) -> pd.DataFrame:
+        """Each image's smallest breaking epsilon over all attacks in the run's norm: 0 if wrong when clean, else NaN
+        for a survivor."""
+        rows = self.samples[
+            is_wrong(self.samples) & self.samples["norm"].isin([self.norm])
+            | is_wrong(self.samples) & (self.samples["attack"] == "clean")
+        ]
+        # The worst-case search goes first among equals: it knows which attack was really needed.
+        rows = rows.iloc[np.argsort(rows["attack"].to_numpy() != "worst-case", kind="stable")]
+        rows = rows.assign(broken_by=rows["broken_by"].astype(object).fillna(rows["attack"].astype(object)))
+        first = rows.sort_values("eps", kind="stable").drop_duplicates(["model", "index"])
+        everyone = self.samples.loc[self.samples["attack"] == "clean", ["model", "index", "label"]]
+        found = first[["model", "index", "eps", "broken_by", "prediction"]].astype({"prediction": "Int64"})
+        return everyone.merge(found.rename(columns={"eps": "breaking_eps"}), how="left", on=["model", "index"])
+
+    @property
+    def norm(self) -> str:
+        return self.settings["norm"]
+
+    @cached_property
+    def envelope(self) -> pd.DataFrame:
+        """Accuracy against all attacks in the run's norm together, taken image by image."""
+        return pd.DataFrame(
+            {"model": model, "eps": eps} | with_interval("accuracy", ~(rows["breaking_eps"] <= eps))
+            for model, rows in self.breaks.groupby("model", sort=False, observed=True)
+            for eps in self.settings["eps"]
+        )
+
+    @cached_property
+    def comparison(self) -> pd.DataFrame:
+        """Each model against the first, on the same images. `p_holm` allows for all of that pair's rows."""
+        reference = next(iter(self.models))
+        table = pd.DataFrame(
+            [
+                (model, reference, *cell, right.mean() - other.mean(), paired_p_value(right, other))
+                for (model, *cell), right in self.right.items()
+                if model != reference and (other := self.right.get((reference, *cell))) is not None
+            ],
+            columns=["model", "reference", "attack", "norm", "eps", "accuracy_difference", "p"],
+        )
+        return table.assign(p_holm=table.groupby("model")["p"].transform(lambda p: holm(p.to_numpy())))
+
+    @cached_property
+    def mistakes(self) -> pd.DataFrame:
+        """How well each score finds the model's own errors on clean images."""
+        return pd.DataFrame(
+            {"model": model, "score": score, "n_errors": int(wrong.sum())}
+            | {"auroc": auroc(rows[score].to_numpy()[wrong], rows[score].to_numpy()[~wrong])}
+            for model, rows in self.clean.items()
+            for wrong in [is_wrong(rows).to_numpy()]
+            for score in self.models[model]["scores"]
+        )
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """The run folder's CSV files, by name."""
+        drops = self.accuracy[[*KEYS, "accuracy_drop", "accuracy_drop_low", "accuracy_drop_high"]]
+        tables = {
+            "summary": self.accuracy[SUMMARY_COLUMNS],
+            "detection": self.alarms[DETECTION_COLUMNS],
+            "drop_intervals": drops,
+            "detection_intervals": self.alarms.drop(columns=["n_adversarial", "auroc"]),
+            "breaks": self.breaks,
+            "mistakes": self.mistakes,
+        }
+        return tables | ({"comparison": self.comparison} if len(self.models) > 1 else {})
+
+
+@dataclass
+class Study:
+    """An experiment's outcome."""
+
+    record: dict[str, Any]
+    results: dict[str, pd.DataFrame]
+    gallery: dict[str, np.ndarray] = field(default_factory=dict)
+    sweeps: list[Sweep] = field(default_factory=list)
+    """Those behind the tables. They are not stored, but their failed self-checks become findings."""
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return self.results

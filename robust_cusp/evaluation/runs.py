@@ -1,0 +1,236 @@
+"""Run folders: claiming one, keeping finished work in it as the run goes, and writing and reading the results."""
+
+import hashlib
+import itertools
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from robust_cusp.errors import InputError, first_line
+from robust_cusp.evaluation.migrations import from_format_1
+from robust_cusp.evaluation.results import EVIDENCE_COLUMNS, Study, Sweep
+from robust_cusp.runtime.storage import digest_of, read_sealed, write_json, write_sealed
+
+FORMAT_VERSION = 2
+_UNFINISHED = ".unfinished"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+
+
+class RunFolder:
+    """A folder that this process alone writes to. Until the run ends, finished pieces of work wait inside it."""
+
+    def __init__(self, path: Path, identity: dict[str, Any]) -> None:
+        self.path, self.identity = path, identity
+        self.pieces = path / _UNFINISHED
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / "run.json").exists()
+
+    def load(self, key: str) -> bytes | None:
+        return read_sealed(self.pieces / f"{key}.piece")
+
+    def store(self, key: str, content: bytes) -> None:
+        write_sealed(self.pieces / f"{key}.piece", content)
+
+    def write_tables(self, result: Sweep | Study) -> None:
+        for name, table in result.tables().items():
+            write_csv(table, self.path / f"{name}.csv")
+
+    def set_aside_changed(self, record: dict[str, Any]) -> list[str]:
+        """The files that are derived from the samples, and are no longer as they were written."""
+        files = {self.path / name: checksum for name, checksum in record["derived_files"].items()}
+        changed = [file for file, checksum in files.items() if not file.exists() or _checksum(file) != checksum]
+        for file in filter(Path.exists, changed):
+            file.replace(f"{file}.changed")
+        return [file.name for file in changed]
+
+    def write_results(self, result: Sweep | Study) -> None:
+        self.write_tables(result)
+        _write_arrays(self.path / "gallery.npz", result.gallery)
+        if isinstance(result, Sweep):
+            _write_arrays(self.path / "probes.npz", result.probes)
+            result.samples.to_parquet(self.path / "samples.parquet", index=False, compression="zstd")
+            if result.settings["review"]:
+                evidence = self.path / "evidence"
+                evidence.mkdir(exist_ok=True)
+                for row in result.evidence:
+                    (evidence / row["file"]).write_bytes(row["png"])
+                write_csv(pd.DataFrame(result.evidence, columns=EVIDENCE_COLUMNS), evidence / "index.csv")
+
+    def finish(self, record: dict[str, Any]) -> None:
+        """`run.json` is written last: a folder that has it is whole."""
+        files = {name: _checksum(self.path / name) for name in _sources(record)}
+        texts = (file for pattern in ("*.csv", "*.md", "*.html") for file in sorted(self.path.glob(pattern)))
+        derived = {file.name: _checksum(file) for file in texts if file.name not in files}
+        sealed = {"identity": self.identity, "files": files, "derived_files": derived}
+        whole = json.loads(json.dumps({"format_version": FORMAT_VERSION, **record, **sealed}))
+        write_json(self.path / "run.json", whole | {"sha256": digest_of(whole)})
+
+
+def _sources(record: dict[str, Any]) -> list[str]:
+    """The files from which a run's results are read back."""
+    if record["kind"] == "train":
+        return []
+    tables = [f"{name}.csv" for name in record.get("tables", ())]
+    return ["gallery.npz", *(tables or ["samples.parquet", "probes.npz"])]
+
+
+def _checksum(path: Path) -> str:
+    content = path.read_bytes()
+    # git may change a text file's line ends.
+    return hashlib.sha256(
+        content.replace(b"\r\n", b"\n") if path.suffix in (".csv", ".md", ".html") else content
+    ).hexdigest()
+
+
+def _write_arrays(path: Path, arrays: dict[str, Any]) -> None:
+    np.savez_compressed(path, **arrays)
+
+
+def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+    with path.open("rb") as file, np.load(file) as archive:
+        return dict(archive)
+
+
+@contextmanager
+def claimed(out: Path | None, kind: str, identity: dict[str, Any]) -> Iterator[RunFolder]:
+    """A new or empty folder, or one that holds this very run. `identity` is all that decides the run's results."""
+    identity = json.loads(json.dumps(identity))
+    existed = out is not None and out.exists()
+    try:
+        folder = RunFolder(out or _fresh_folder(kind), identity)
+        if folder.finished:
+            _require_same(folder, read_record(folder.path).get("identity", {}))
+        elif existed and not folder.pieces.exists() and any(folder.path.iterdir()):
+            raise InputError(f"{folder.path} already holds files, and a run never overwrites any. Give a new --out.")
+        folder.pieces.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder.pieces / "lock", timeout=0)
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(f"Another run is writing to {out}. Wait for it, or give another --out.") from error
+    except OSError as error:
+        raise InputError(f"Cannot write to {out or 'reports'} ({first_line(error)}). Give another --out.") from error
+    worthless = False
+    try:
+        started = folder.pieces / "identity"
+        if folder.finished:  # perhaps by another process, since the look above
+            _require_same(folder, read_record(folder.path).get("identity", {}))
+        elif stored := read_sealed(started):
+            _require_same(folder, json.loads(stored))
+        elif (folder.pieces / "identity.json").exists() or (started.exists() and len(list(folder.path.iterdir())) > 1):
+            raise InputError(
+                f"{folder.path} holds an unfinished run that cannot be resumed: it is damaged, or of an earlier "
+                "release. Give a new --out."
+            )
+        else:  # nothing says which run any pieces are of
+            for piece in folder.pieces.glob("*.piece"):
+                piece.unlink()
+            write_sealed(started, json.dumps(identity).encode())
+        for draft in folder.path.glob(".draft-*"):
+            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+        try:
+            yield folder
+        except (InputError, SystemExit):
+            worthless = not any(folder.pieces.glob("*-*.piece")) and list(folder.path.iterdir()) == [folder.pieces]
+            raise
+    finally:
+        if worthless or folder.finished:
+            shutil.rmtree(folder.pieces, ignore_errors=True)
+        lock.release()
+        if worthless and not existed:
+            with suppress(OSError):
+                folder.path.rmdir()
+
+
+def _fresh_folder(kind: str) -> Path:
+    Path("reports").mkdir(exist_ok=True)
+    name = f"{kind}-{datetime.now():%Y%m%d-%H%M%S}"
+    for suffix in itertools.chain([""], (f"-{count}" for count in itertools.count(2))):
+        with suppress(FileExistsError):
+            (path := Path("reports", name + suffix)).mkdir()
+            break
+    return path
+
+
+def _require_same(folder: RunFolder, stored: dict[str, Any]) -> None:
+    differences = [
+        f"{key} was {str(stored.get(key))[:70]} and is now {str(folder.identity.get(key))[:70]}"
+        for key in {**stored, **folder.identity}
+        if stored.get(key) != folder.identity.get(key)
+    ]
+    if differences:
+        raise InputError(
+            f"{folder.path} already holds another run, which is never overwritten: {'; '.join(differences[:3])}. "
+            "Give a new --out, or the same settings to resume."
+        )
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    """A spreadsheet would run text such as =1+1 as a formula; a leading apostrophe keeps it text."""
+
+    def as_text(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+
+    words = table.select_dtypes(exclude=["number", "bool"]).columns
+    table.assign(**{name: table[name].astype(object).map(as_text) for name in words}).to_csv(
+        path, index=False, lineterminator="\n"
+    )
+
+
+def _read_csv(path: Path) -> pd.DataFrame:
+    names = dict.fromkeys(["class_name", "model"], str)
+    table = pd.read_csv(path, keep_default_na=False, na_values=[""], dtype=names)
+    return table.map(lambda value: value.removeprefix("'") if isinstance(value, str) else value)
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    try:
+        record = json.loads((folder / "run.json").read_text(encoding="utf-8-sig"))
+        newer = record["format_version"] > FORMAT_VERSION
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cure = (
+            "Repeat its command to finish it." if (folder / _UNFINISHED).exists() else "Give a folder that a run wrote."
+        )
+        raise InputError(f"{folder} has no readable run.json ({first_line(error)}). {cure}") from error
+    if newer:
+        raise InputError(f"{folder} was written by a newer robust-cusp. Upgrade robust-cusp to open it.")
+    if record["format_version"] != 1 or "sha256" in record:
+        checksum = record.pop("sha256", None)
+        if checksum != digest_of(record):
+            raise _damaged(folder, "run.json is not as it was written")
+    return record
+
+
+def _damaged(folder: Path, cause: str) -> InputError:
+    return InputError(
+        f"{folder} is not a whole attack, review or experiment run ({cause}). Restore it, or repeat the run with a "
+        "new --out."
+    )
+
+
+def read_run(folder: Path) -> Sweep | Study:
+    record = read_record(folder)
+    if record.get("kind") == "train":
+        raise InputError(f"{folder} holds trained models, not results. Attack one with --model {folder}/METHOD.")
+    try:
+        for name, checksum in record.get("files", {}).items():
+            if _checksum(folder / name) != checksum:
+                raise ValueError(f"{name} is not as it was written")
+        gallery = _read_arrays(folder / "gallery.npz")
+        if "tables" in record:
+            return Study(record, {name: _read_csv(folder / f"{name}.csv") for name in record["tables"]}, gallery)
+        samples = pd.read_parquet(folder / "samples.parquet")
+        if record["format_version"] == 1:
+            return from_format_1(Sweep(record, samples, gallery), folder)
+        return Sweep(record, samples, gallery, probes=_read_arrays(folder / "probes.npz"))
+    except Exception as error:  # without checksums, as in format 1, damage can raise nearly anything
+        raise _damaged(folder, first_line(error)) from error

@@ -1,1 +1,0 @@
-"""Evaluations that return tables and write no files."""

@@ -1,0 +1,1 @@
+"""Users' models, from the forms in which they keep them."""

@@ -1,0 +1,1 @@
+"""The model as an attack sees it: faster, or more differentiable. A view never judges."""

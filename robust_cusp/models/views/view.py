@@ -1,0 +1,90 @@
+"""The model as an attack sees it."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from robust_cusp.errors import first_line
+from robust_cusp.models.model import Model
+from robust_cusp.models.output import Output
+from robust_cusp.models.views.backward import WAYS, Backward
+from robust_cusp.models.views.fast_copy import Forward
+from robust_cusp.models.views.rewrites import Rewrites
+from robust_cusp.runtime.devices import is_device_fault
+
+TYPICAL_SPREAD = 8.0
+"""The gap between the largest and the mean logit to which scale-free searches bring every model."""
+_INSET = 1e-6
+
+
+@dataclass(frozen=True)
+class View:
+    model: Model
+    fast_copy: Forward | None = None
+    temperature: float = 1.0
+    spread: float = TYPICAL_SPREAD
+    """The model's own gap between the largest and the mean logit."""
+    noise: float = 0.0
+    """How far a margin must pass zero, as a share of the spread, before the judge is sure to agree."""
+    draws: int = 1
+    through_rounding: bool = False
+    inside_box: bool = False
+    """Take gradients a hair inside [0, 1]: a model that clamps its input has none at black and white pixels."""
+    softness: float = 0.0
+    opaque: bool = False
+    """The model fails on images that ask for a gradient, because it passes them to NumPy, say."""
+    backward: Backward = WAYS[0]
+
+    @property
+    def slack(self) -> float:
+        return max(self.noise, 1e-5) * self.spread / self.temperature
+
+    def scale_free(self) -> "Search":
+        return replace(self, temperature=self.spread / TYPICAL_SPREAD)
+
+    def __call__(self, images: Tensor) -> Output:
+        images = images.detach() if self.opaque else images
+        rewritten = images.requires_grad and (self.through_rounding or self.softness > 0)
+        if self.inside_box and images.requires_grad:
+            images = images + (images.clamp(_INSET, 1 - _INSET) - images).detach()
+        # The probe vouches for a stand-in's true gradients only, and its ReLUs may see other scales.
+        fast_copy = None if self.softness else self.fast_copy
+        with Rewrites(self.through_rounding, self.softness) if rewritten else nullcontext(), self.backward.recording():
+            if self.draws > 1:
+                output = replace(self.model.averaged(images, self.draws, fast_copy), assumed=None)
+            else:
+                output = self.model(images, fast_copy)
+        return output
+
+    def climbed(self, output: Output) -> Tensor:
+        """The values that attacks climb."""
+        ranking, absent = output.ranking, self.model.absent
+        return (
+            ranking
+            if absent is None
+            else ranking.masked_fill(absent & (ranking < ranking.amax(dim=1, keepdim=True)), -torch.inf)
+        ) / self.temperature
+
+    def logits(self, images: Tensor) -> Tensor:
+        with torch.no_grad():
+            return torch.cat(self.model.in_batches(images, lambda rows: self.climbed(self(images[rows])), self.draws))
+
+    def gradient(self, value: Tensor, images: Tensor, keep_graph: bool = False) -> Tensor:
+        """Always finite. Zero and non-finite gradients are counted, and errors are kept for the report."""
+        gradient = None
+        if value.requires_grad:
+            try:
+                gradient = self.backward.gradient(value.sum(), images, keep_graph)
+            except Exception as error:  # a user's own backward function can raise anything
+                if is_device_fault(error):
+                    raise
+                self.model.backward_errors[first_line(error)] = None
+        gradient = torch.zeros_like(images) if gradient is None else gradient
+        largest = gradient.abs().amax(dim=(1, 2, 3))
+        tally = self.model.tally
+        tally.backward += len(images) * self.draws
+        tally.zero_gradients += (largest == 0).sum()
+        tally.non_finite_gradients += (~largest.isfinite()).sum()
+        return gradient.nan_to_num(nan=0.0, posinf=1e18, neginf=-1e18)

@@ -1,0 +1,1 @@
+"""One module for each experiment. They return tables and write no files."""

@@ -1,0 +1,99 @@
+"""Does any method leave fewer images wrong and unflagged than adversarial training with max-softmax?"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from robust_cusp.evaluation.engine.chunk_results import Journal
+from robust_cusp.evaluation.engine.sweep import run_sweep
+from robust_cusp.evaluation.metrics import holm, paired_p_value
+from robust_cusp.evaluation.preparation.subjects import Candidate
+from robust_cusp.evaluation.results import Study, Sweep
+from robust_cusp.evaluation.settings import REVIEW_ATTACKS, SweepSettings
+from robust_cusp.models.loading.formats import LoadedModel
+from robust_cusp.studies.setup import Setup, over_seeds
+
+DEFAULT_EPS = {"linf": 0.05, "l2": 1.0}
+DEFAULT_SAMPLES = 200
+REFERENCE = ("baseline", "hardened")
+_ALARM_COLUMNS = ["false_alarms", "undetected_error", "undetected_error_low", "undetected_error_high"]
+_WITHIN_A_SEED = ("undetected_error_low", "undetected_error_high", "p_holm")
+
+
+@dataclass(frozen=True)
+class _SeedJournal:
+    journal: Journal
+    seed: int
+
+    def load(self, key: str) -> bytes | None:
+        return self.journal.load(f"{self.seed}-{key}")
+
+    def store(self, key: str, content: bytes) -> None:
+        self.journal.store(f"{self.seed}-{key}", content)
+
+
+def run(setup: Setup) -> Study:
+    norm = setup.options.get("norm", "linf")
+    trained = setup.recipe.adversarial_eps or DEFAULT_EPS[norm]
+    epsilons = setup.options.get("eps") or (trained, min(2 * trained, 1.0) if norm == "linf" else 2 * trained)
+    effort = setup.options.get("effort", "standard")
+    settings = SweepSettings(
+        tuple(sorted(set(epsilons))),
+        REVIEW_ATTACKS,
+        norm=norm,
+        effort=effort,
+        samples=setup.samples,
+        seed=setup.seeds[0],
+    )
+    variants = {
+        "plain": {"adversarial_eps": 0.0, "norm": "linf"},
+        "hardened": {"adversarial_eps": trained, "norm": norm},
+        "dissolving": {"adversarial_eps": trained, "norm": norm, "dissolve": True},
+    }
+    dataset, sweeps = replace(setup.dataset, test=setup.dataset.test[setup.data.test.positions]), []
+    for seed in setup.seeds:
+        candidates = [
+            Candidate(
+                LoadedModel.from_saved(f"{method} {variant}", method, saved), dataset, setup.data, just_trained=True
+            )
+            for method in setup.methods
+            for variant, changes in variants.items()
+            for saved in [setup.model(method, seed, None, variant, **changes).saved]
+        ]
+        sweep = run_sweep(
+            candidates, settings, replace(setup.runtime, journal=_SeedJournal(setup.runtime.journal, seed))
+        )
+        sweeps.append(sweep)
+    table = pd.concat([_measures(sweep).assign(seed=seed) for seed, sweep in zip(setup.seeds, sweeps, strict=True)])
+    summary = over_seeds(table.drop(columns=list(_WITHIN_A_SEED)), ["model", "training", "score", "eps"])
+    tables = {"hardening": summary, "hardening_by_seed": table.reset_index(drop=True)}
+    doubted = {
+        name for sweep in sweeps for name, facts in sweep.models.items() if sweep.doubts(name, *facts["targets"])
+    }
+    return Study({"trained_eps": trained, "norm": norm, "inconclusive": sorted(doubted)}, tables, sweeps=sweeps)
+
+
+def _measures(sweep: Sweep) -> pd.DataFrame:
+    rows, accuracy = [], sweep.accuracy.set_index(["model", "attack", "eps"])["accuracy"]
+
+    alarms = sweep.alarms[sweep.alarms["attack"] == "adaptive"].set_index(["model", "eps"])
+
+    def slipped(name: str, eps: float) -> np.ndarray:
+        return sweep.undetected(name, sweep.rows(name, "adaptive", eps), sweep.models[name]["own_score"])
+
+    reference = " ".join(REFERENCE)
+    for name, facts in sweep.models.items():
+        for eps in sweep.settings["eps"]:
+            compared = name != reference and reference in sweep.models
+            rows.append(
+                dict(zip(("model", "training"), name.split(), strict=True))
+                | {"score": facts["own_score"], "eps": eps, "clean_accuracy": accuracy[name, "clean", 0.0]}
+                | {"worst_case_accuracy": accuracy[name, "worst-case", eps]}
+                | alarms.loc[(name, eps), _ALARM_COLUMNS].to_dict()
+                | {"p_holm": paired_p_value(slipped(name, eps), slipped(reference, eps)) if compared else np.nan}
+            )
+    table = pd.DataFrame(rows)
+    tested = table["p_holm"].notna()
+    table.loc[tested, "p_holm"] = holm(table.loc[tested, "p_holm"].to_numpy())
+    return table

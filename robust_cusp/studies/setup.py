@@ -1,0 +1,93 @@
+"""What the experiments share: their settings, their models, and tables over seeds."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.special import expit
+
+from robust_cusp.attacks.judge import Judge
+from robust_cusp.data.partition import Partition
+from robust_cusp.data.split import Dataset, Split
+from robust_cusp.evaluation.engine.sweep import Runtime
+from robust_cusp.evaluation.preparation.preflight import first_images, near_chance
+from robust_cusp.evaluation.preparation.subjects import scored
+from robust_cusp.evaluation.settings import METHODS
+from robust_cusp.models.model import Model
+from robust_cusp.models.networks.recipe import Recipe
+from robust_cusp.models.networks.saving import SavedModel
+from robust_cusp.models.output import Score
+from robust_cusp.scores.catalogue import Catalogue
+
+OWN_SCORES = {"baseline": "max-softmax", "cusp": "cusp-mse", "dirichlet": "dirichlet-tcp"}
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A trained model, with every score that it can have."""
+
+    saved: SavedModel
+    catalogue: Catalogue
+
+    def read(self, split: Split, *names: str, **own: Score) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Predictions and scores."""
+        return scored(Judge(self.catalogue.model, self.scores(*names) | own), split)
+
+    def scores(self, *names: str) -> dict[str, Score]:
+        return {name: score for name in names if (score := self.catalogue.get(name))}
+
+
+@dataclass(frozen=True)
+class Setup:
+    dataset: Dataset
+    data: Partition
+    recipe: Recipe
+    train: Callable[[Recipe, Partition, str], SavedModel]
+    runtime: Runtime
+    methods: tuple[str, ...] = METHODS
+    seeds: tuple[int, ...] = (0,)
+    samples: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Those that only some experiments take."""
+    failed_trainings: dict[str, str] = field(default_factory=dict)
+    """Filled as models are trained: what shows that each of these stayed near chance."""
+
+    @property
+    def test(self) -> Split:
+        return self.data.test.stratified(self.samples, self.seeds[0])
+
+    def model(
+        self,
+        method: str,
+        seed: int,
+        data: Partition | None = None,
+        note: str = "",
+        spoilt: bool = False,
+        **changes: Any,
+    ) -> Scorer:
+        data = data or self.data
+        title = ", ".join(filter(None, [method, note, f"seed {seed}" * (len(self.seeds) > 1)]))
+        saved = self.train(replace(self.recipe, method=method, seed=seed, **changes), data, title)
+        # Labels that were spoilt on purpose may well bring a model down.
+        if not spoilt and (seen := near_chance(saved.training)):
+            self.failed_trainings[title] = seen
+        model = Model(saved.network, self.runtime.device, self.runtime.batch_size)
+        with torch.no_grad():
+            sample = model(first_images(data.validation, self.runtime.device))
+        return Scorer(saved, Catalogue(model, sample, data.train, data.validation, seed))
+
+
+def as_uncertainty(name: str, values: np.ndarray) -> np.ndarray:
+    """Scores that are log-odds, turned into one minus the confidence, so that their means can be read."""
+    return expit(values.astype(float)) if name in ("max-softmax", "dirichlet-tcp") else values.astype(float)
+
+
+def over_seeds(table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    """Each measure's mean over seeds, and its standard deviation, which one seed leaves undefined."""
+    groups = table.drop(columns="seed").groupby(keys, sort=False)
+    means, spreads = groups.mean(), groups.std().add_suffix("_sd")
+    paired = [column for name in means for column in (name, f"{name}_sd")]
+    return means.join(spreads)[paired].assign(seeds=groups.size()).reset_index()
