@@ -28,7 +28,7 @@ from robust_cusp.attacks.gradient.pgd import PGD_REACH
 from robust_cusp.data.partition import partition
 from robust_cusp.data.sources import load_dataset
 from robust_cusp.models.networks.recipe import Recipe
-from robust_cusp.runtime.devices import choose_device, has_native_bf16, keep_freed_memory
+from robust_cusp.runtime.devices import choose_device, has_native_bf16
 from robust_cusp.threats.epsilon import parse_eps
 from robust_cusp.training.store import ModelStore
 
@@ -36,7 +36,7 @@ STEPS = 20
 OURS = "robust-cusp"
 STAGES = {
     "self-checks": "robust_cusp.evaluation.engine.planning.diagnose",
-    "steps": "robust_cusp.evaluation.engine.single_attacks.pgd",
+    "steps": "robust_cusp.attacks.gradient.pgd.pgd",
     "more steps for near misses": "robust_cusp.evaluation.engine.single_attacks.apgd",
 }
 Attack = Callable[[Tensor, Tensor], Tensor]
@@ -201,7 +201,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1, help="for us and the fastest peer; the mean is reported")
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
-    keep_freed_memory()  # as the command line does; the peers gain from it too
     np.random.seed(0)
     torch.manual_seed(0)
     device, data, rows = choose_device(options.device), partition(load_dataset(None)), []

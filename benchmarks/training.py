@@ -14,7 +14,7 @@ from torchvision import transforms
 from robust_cusp.data.sources import load_dataset
 from robust_cusp.data.split import Split
 from robust_cusp.models.networks.recipe import Recipe
-from robust_cusp.runtime.devices import choose_device, keep_freed_memory
+from robust_cusp.runtime.devices import choose_device
 from robust_cusp.training.batches import ResidentData
 from robust_cusp.training.loop import Trainer, initial_network
 
@@ -60,7 +60,6 @@ def main() -> None:
     parser.add_argument("--images", type=int, nargs="+", default=[2560, 384], help="in an epoch, at each width")
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
-    keep_freed_memory()
     device, train, rows = choose_device(options.device), load_dataset(None).train, []
     assert train is not None
     for width, count in zip(options.widths, options.images, strict=True):

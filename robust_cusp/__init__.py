@@ -7,7 +7,9 @@ __version__ = "0.3.0"
 
 # Imported on first use, so that the command line answers before torch has loaded.
 _EXPORTS = {
-    "api.sweeps": ("Result", "load_model", "review", "sweep"),
+    "api.result": ("Result",),
+    "api.sweeps": ("load_model", "review", "sweep"),
+    "api.tensors": ("attack",),
     "errors": ("InputError",),
     "models.networks.heads": ("ConfidenceNetwork", "CuspHead", "dirichlet_output"),
     "models.output": ("Output",),
@@ -15,12 +17,14 @@ _EXPORTS = {
     "training.losses": ("confidence_loss", "cusp_loss", "dirichlet_loss"),
 }
 __all__ = [
-    "ConfidenceNetwork", "CuspHead", "InputError", "Output", "Result", "confidence_loss", "cusp_loss", "dirichlet_loss",
-    "dirichlet_output", "load_model", "make_patterns", "review", "sweep",
+    "ConfidenceNetwork", "CuspHead", "InputError", "Output", "Result", "attack", "confidence_loss", "cusp_loss",
+    "dirichlet_loss", "dirichlet_output", "load_model", "make_patterns", "review", "sweep",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
-    from robust_cusp.api.sweeps import Result, load_model, review, sweep
+    from robust_cusp.api.result import Result
+    from robust_cusp.api.sweeps import load_model, review, sweep
+    from robust_cusp.api.tensors import attack
     from robust_cusp.errors import InputError
     from robust_cusp.models.networks.heads import ConfidenceNetwork, CuspHead, dirichlet_output
     from robust_cusp.models.networks.patterns import make_patterns

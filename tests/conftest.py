@@ -7,9 +7,10 @@ from robust_cusp.cli.app import main
 
 
 @pytest.fixture(autouse=True, scope="session")
-def private_cache(tmp_path_factory):
+def private_cache_and_cpu(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ROBUST_CUSP_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ROBUST_CUSP_DEVICE", "cpu")  # tests that want another device ask for it
         yield
 
 

@@ -7,7 +7,7 @@ from scipy.optimize import linprog
 from toys import SHAPE, accuracy, affine, finding_ids, linear
 
 import robust_cusp
-import robust_cusp.evaluation.engine.sweep
+import robust_cusp.evaluation.engine.sharing
 
 EPS = 0.08
 
@@ -138,7 +138,7 @@ class WithMaps(torch.nn.Module):
 
 
 def test_a_score_full_of_local_minima_is_beaten_though_each_chunk_holds_one_class(monkeypatch):
-    monkeypatch.setitem(robust_cusp.evaluation.engine.sweep._CHUNK_LIMITS, "cpu", (50, 10**6))
+    monkeypatch.setitem(robust_cusp.evaluation.engine.sharing._CHUNK_LIMITS, "cpu", (50, 10**6))
     labels = torch.arange(100) // 50
     noise = torch.randn(100, 1, 4, 4, generator=torch.Generator().manual_seed(0))
     images = 0.35 + 0.3 * labels.view(-1, 1, 1, 1) + 0.01 * noise

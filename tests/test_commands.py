@@ -13,7 +13,7 @@ from PIL import Image
 from toys import linear, save_picture, survives, write_shapes, write_user_files
 
 import robust_cusp
-from robust_cusp.evaluation.settings import SCORES
+from robust_cusp.scores.names import SCORES
 
 TINY = ["--width", 4, "--epochs", 6, "--learning-rate", 0.01]
 SUMMARY = ["model", "attack", "norm", "eps", "n", "accuracy", "accuracy_low", "accuracy_high", "accuracy_drop"]

@@ -45,8 +45,8 @@ def test_float32_maps_never_go_through_winograd(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # with AMX it is never used
     torch.manual_seed(0)
     plain, maps = nn.Conv2d(512, 512, 3, padding=1), torch.randn(1, 512, 2, 2)
-    use_winograd(fast := copy.deepcopy(plain))
-    assert isinstance(fast, WinogradConv)
+    use_winograd(holder := nn.Sequential(copy.deepcopy(plain)))
+    assert isinstance(fast := holder[0], WinogradConv)
     assert torch.equal(fast(maps), plain(maps)) and fast.state_dict().keys() == plain.state_dict().keys()
 
 
@@ -64,15 +64,15 @@ def test_float32_maps_never_go_through_winograd(monkeypatch):
 def test_the_first_layer_gives_the_convolution_and_the_image_gradient(channels, kernel, stride, padding, size):
     torch.manual_seed(0)
     plain, images = nn.Conv2d(channels, 8, kernel, stride, padding), torch.rand(3, channels, *size)
-    convolutions_to_bf16(fast := copy.deepcopy(plain).requires_grad_(False))
-    assert isinstance(fast, PixelConv)
-    found, expected = (output_and_gradients(layer, images, []) for layer in (fast, plain))
+    convolutions_to_bf16(holder := nn.Sequential(copy.deepcopy(plain)).requires_grad_(False))
+    assert isinstance(holder[0], PixelConv)
+    found, expected = (output_and_gradients(layer, images, []) for layer in (holder, plain))
     assert max(map(relative_error, found, expected)) < 0.01
 
 
 def test_the_first_layer_sees_a_step_that_bf16_pixels_would_lose():
     layer = nn.Conv2d(1, 1, 1).requires_grad_(False)
     layer.weight.fill_(1000), layer.bias.fill_(-750)
-    convolutions_to_bf16(layer)
+    convolutions_to_bf16(layer := nn.Sequential(layer))
     with torch.autocast("cpu", torch.bfloat16):
         assert float(layer(torch.full((1, 1, 1, 1), 0.751))) == pytest.approx(1, abs=0.01)

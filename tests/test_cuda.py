@@ -14,6 +14,11 @@ import robust_cusp
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 
+@pytest.fixture(autouse=True)
+def on_cuda(monkeypatch):
+    monkeypatch.setenv("ROBUST_CUSP_DEVICE", "cuda")
+
+
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.03), ("l2", 0.15)])
 def test_a_review_equals_the_closed_form(norm, eps):
     model, images, labels = linear()

@@ -12,7 +12,7 @@ from robust_cusp.attacks.checks.audit import leaping
 from robust_cusp.evaluation.preparation.subjects import _threshold_checks
 from robust_cusp.models.model import Model
 from robust_cusp.models.views.view import View
-from robust_cusp.threats.region import make_region
+from robust_cusp.threats.registry import THREATS
 
 
 def watched(score, count=80, **options):
@@ -80,8 +80,8 @@ def test_a_sound_score_holds_and_its_share_is_a_lower_bound():
 
 def test_a_score_that_depends_on_the_predicted_class_may_leap_with_it():
     model, images, _ = linear(count=40)
-    view, generator = View(Model(model, torch.device("cpu"))), torch.Generator().manual_seed(0)
-    region, elsewhere = make_region("linf", images, 0.01), images.flip(0)
+    view, generator = View(Model.of(model, torch.device("cpu"))), torch.Generator().manual_seed(0)
+    region, elsewhere = THREATS["linf"].around(images, 0.01), images.flip(0)
     assert not leaping(
         view, lambda output: output.logits.amax(1) + 9 * output.prediction, region, elsewhere, generator
     ).any()

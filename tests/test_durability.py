@@ -11,8 +11,10 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pandas as pd
 import pytest
+import torch
 from toys import survives, write_shapes, write_user_files
 
 from robust_cusp import InputError
@@ -23,13 +25,14 @@ from robust_cusp.training.loop import Trainer
 # The second of two processes has room to train on only 10 images at a time.
 DRIVER = """
 import os, signal, sys
-import robust_cusp.evaluation.engine.sweep as evasion, robust_cusp.report.page as page, robust_cusp.evaluation.runs as runs
+import robust_cusp.evaluation.runs as runs, robust_cusp.report.page as page
+from robust_cusp.evaluation.engine import chunk, sharing
 from robust_cusp.cli.app import main
 from robust_cusp.training.loop import Trainer
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs are born ignoring it
 page.draw_figures = lambda result: {}
-evasion._CHUNK_LIMITS["cpu"] = (20, 10**6)
+sharing._CHUNK_LIMITS["cpu"] = (20, 10**6)
 left = [int(os.environ.get("DIE_AT", -1))]
 
 def logged(owner, name):
@@ -53,7 +56,7 @@ def cramped(trainer, images, *rest, loss=Trainer._loss):
 
 Trainer._loss = cramped
 logged(Trainer, "train_epoch")
-logged(evasion.ChunkSweep, "run")
+logged(chunk.ChunkSweep, "run")
 logged(runs.RunFolder, "finish")
 main()
 """
@@ -127,7 +130,7 @@ def test_a_full_disk_is_reported_and_the_run_resumes(cli, tmp_path, monkeypatch)
     arguments, store = ["attack", *options, "--eps", 0.03, "--attacks", "pgd", "--out"], RunFolder.store
 
     def store_one(folder, key, content):
-        if any(folder.pieces.glob("*.piece")):
+        if any(folder.unfinished.glob("*.piece")):
             raise OSError(28, "No space left on device")
         store(folder, key, content)
 
@@ -186,10 +189,14 @@ def torchrun(folder, *arguments):
 
 def test_two_processes_count_every_image_once(tmp_path):
     toy, options = write_user_files(tmp_path, count=37)
-    did, _ = torchrun(tmp_path, "attack", *options, "--eps", 0.04, "--attacks", "worst-case", "--effort", "quick")
+    did, _ = torchrun(
+        tmp_path, "attack", *options, "--eps", 0.04, "--attacks", "worst-case", "--effort", "quick", "--save-images"
+    )
     assert did.count("finish") == 1
     rows = pd.read_parquet(tmp_path / "run/samples.parquet").query("attack == 'worst-case'")
     assert rows["index"].tolist() == list(range(37))
+    saved = torch.from_numpy(np.load(tmp_path / "run/images/model-0/worst-case/0.04.npy"))
+    assert toy[0](saved).argmax(dim=1).tolist() == rows["prediction"].tolist()
     assert (rows["prediction"] == rows["label"]).tolist() == survives(*toy, 0.04).tolist()
 
 

@@ -14,11 +14,12 @@ from sklearn.decomposition import PCA
 from sklearn.neighbors import NearestNeighbors
 from toys import shapes_data, write_shapes
 
-from robust_cusp import metrics
-from robust_cusp.config.requests import experiment_request
+from robust_cusp.config.requests import read_request
 from robust_cusp.data.damage import class_pairs, corrupt, flip_labels
 from robust_cusp.data.named import NAMED
 from robust_cusp.data.sources import load_dataset
+from robust_cusp.evaluation import metrics
+from robust_cusp.evaluation.records import StudyRecord
 from robust_cusp.evaluation.results import Study
 from robust_cusp.models.output import Output
 from robust_cusp.report.study_findings import STUDIES, _rise_in_words
@@ -198,7 +199,9 @@ def test_a_model_beats_adversarial_training_only_in_every_seed_and_beyond_doubt(
     rows += [(seed, "cusp", "dissolving", share, 1e-5) for seed, share in enumerate((0.05, 0.05, last_seed))]
     table = pd.DataFrame(rows, columns=columns).assign(eps=0.05)
     tables = {"hardening": over_seeds(table, ["model", "training", "eps"]), "hardening_by_seed": table}
-    *_, sentence = STUDIES["hardening"][2](Study({"norm": "linf", "inconclusive": doubted}, tables))
+    *_, sentence = STUDIES["hardening"][2](
+        Study(StudyRecord.model_construct(norm="linf", inconclusive=doubted), tables)
+    )
     assert ("Significantly fewer" in sentence) == wins
 
 
@@ -206,13 +209,12 @@ def test_a_model_beats_adversarial_training_only_in_every_seed_and_beyond_doubt(
     "recipe", sorted((Path(__file__).parents[1] / "experiments").rglob("*.toml")), ids=lambda path: path.stem
 )
 def test_the_shipped_recipes_are_valid(recipe):
-    from robust_cusp.config import options, requests
 
     assert tomllib.loads(recipe.read_text())["data"] in (*NAMED, "tiny-imagenet")
     if "experiment =" in recipe.read_text():
-        assert experiment_request(str(recipe), {})[0] in recipe.stem
+        assert read_request("experiment", {"config": str(recipe)}).experiment in recipe.stem
     else:
-        assert requests.sweep_settings(options.resolve("attack", {"config": str(recipe)}), review=False).eps
+        assert read_request("attack", {"config": str(recipe)}).eps
 
 
 @pytest.mark.usefixtures("no_figures")

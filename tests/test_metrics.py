@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 from toys import linear
 
 import robust_cusp
-from robust_cusp import metrics
+from robust_cusp.evaluation import metrics
 from robust_cusp.models.output import Output
 from robust_cusp.scores import direct
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torchattacks
 import torchvision
 from safetensors.torch import save_file
 from torch import nn
@@ -160,7 +161,7 @@ def test_an_exported_model_leaves_the_device_that_it_was_exported_on(tmp_path):
     torch.export.save(torch.export.export(shifted, (images,)), path := tmp_path / "net.pt2")
     loaded, elsewhere = load_spec(str(path), trusted=True), torch.device("meta")
     torch.testing.assert_close(loaded.on_pixels(images.device)(images), shifted(images))
-    assert Model(loaded.on_pixels(elsewhere), elsewhere)(images.to(elsewhere)).logits.device == elsewhere
+    assert Model.of(loaded.on_pixels(elsewhere), elsewhere)(images.to(elsewhere)).logits.device == elsewhere
 
 
 @pytest.mark.parametrize("spec", ["torchvision:resnet18", "timm:resnet18.a1_in1k"])
@@ -264,7 +265,7 @@ def test_a_device_fault_is_never_taken_for_a_masked_gradient():
 
 
 class Wide(nn.Module):
-    """Large enough for a stand-in. `trouble` is something that a stand-in gets wrong."""
+    """Large enough for a fast copy. `trouble` is something that such a copy gets wrong."""
 
     def __init__(self, trouble):
         super().__init__()
@@ -291,7 +292,15 @@ class Wide(nn.Module):
 def test_users_models_take_the_fast_path_only_where_it_is_as_strong(trouble, monkeypatch):
     monkeypatch.setattr("robust_cusp.models.views.fast_copy.has_native_bf16", lambda device: True)
     model, images = Wide(trouble).eval(), torch.rand(24, 3, 4, 4)
-    result = robust_cusp.sweep(model, (images, model(images).argmax(dim=1)), 0.1, attacks="pgd", steps=3, device="cpu")
+    labels = model(images).argmax(dim=1)
+    result = robust_cusp.sweep(model, (images, labels), 0.1, attacks="pgd", steps=5)
+
+    def lead(batch):
+        return model(batch).diff()[:, 0].detach() * (1 - 2 * labels)
+
+    plain = torchattacks.PGD(model, 0.1, 0.05, 5)(images, labels)
+    gained, expected = (lead(attacked) - lead(images) for attacked in (result.images("pgd", 0.1), plain))
+    assert gained.mean() > 0.97 * expected.mean() > 0 and (gained > 0.85 * expected).all()
     assert result.record["models"][0]["search_precision"] == (
         "bf16" if trouble in (None, "skip", "offset") else "float32"
     )

@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from robust_cusp.config import requests
-from robust_cusp.config.options import resolve
+from robust_cusp.attacks.libraries import LibraryAttack
+from robust_cusp.attacks.registry import ATTACKS
+from robust_cusp.config.requests import read_request, sweep_settings
 from robust_cusp.threats.epsilon import parse_eps
 
 
@@ -77,17 +78,17 @@ def test_help_and_typing_errors_need_no_heavy_import(arguments):
 def test_a_config_file_saved_on_windows_is_read_and_the_command_line_wins(tmp_path):
     text = '\ufeffeps = [0.1, "8/255"]\r\nattacks = ["PGD", "fgsm"]\r\nsteps = 7\r\nmean = [0.1, 0.2, 0.3]\r\n'
     (path := tmp_path / "suite.toml").write_bytes(text.encode())
-    options = resolve("attack", {"config": str(path), "steps": "9"})
-    assert parse_eps(options["eps"]) == (8 / 255, 0.1)
-    assert (options["attacks"], options["steps"], options["mean"]) == (("pgd", "fgsm"), 9, ((0.1, 0.2, 0.3),))
+    options = read_request("attack", {"config": str(path), "steps": "9", "model": "net.py:build"})
+    assert options.eps == (8 / 255, 0.1)
+    assert (list(options.attacks), options.steps, options.mean) == (["pgd", "fgsm"], 9, ((0.1, 0.2, 0.3),))
 
 
 @pytest.mark.parametrize(
     "suite", sorted((Path(__file__).parents[1] / "attacks").glob("*.toml")), ids=lambda path: path.name
 )
 def test_the_shipped_suites_are_valid(suite):
-    from robust_cusp.evaluation.engine.sweep import check_libraries
 
-    settings = requests.sweep_settings(resolve("attack", {"config": str(suite)}), review=False)
-    check_libraries(settings)
+    settings = sweep_settings(read_request("attack", {"config": str(suite)}), review=False)
+    for name in (name for name in settings.attacks if ATTACKS[name].is_library):
+        LibraryAttack(name, 1, settings.attack_settings.get(name, {}))
     assert settings.eps and settings.attacks

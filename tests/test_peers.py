@@ -13,16 +13,17 @@ from art.estimators.classification import PyTorchClassifier
 from toys import accuracy, linear, right, small_cnn, survives
 
 import robust_cusp
-from robust_cusp.attacks.gradient.pgd import one_step, pgd
+from robust_cusp.attacks.gradient.one_step import one_step
+from robust_cusp.attacks.gradient.pgd import pgd
 from robust_cusp.attacks.objectives import cross_entropy
-from robust_cusp.evaluation.settings import ATTACK_NORMS, is_library
+from robust_cusp.attacks.registry import ATTACKS
 from robust_cusp.models.model import Model
 from robust_cusp.models.views.view import View
-from robust_cusp.threats.region import make_region
+from robust_cusp.threats.registry import THREATS
 
 
 def objective_of(model, labels):
-    return cross_entropy(View(Model(model, torch.device("cpu"))), labels)
+    return cross_entropy(View(Model.of(model, torch.device("cpu"))), labels)
 
 
 def estimator_of(model, images):
@@ -34,7 +35,7 @@ def estimator_of(model, images):
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.03), ("linf", 0.5), ("l2", 0.5), ("l2", 9.0)])
 def test_one_step_matches_the_peers(norm, eps):
     model, images, labels = small_cnn()
-    ours = one_step(objective_of(model, labels).with_gradient(images)[1], make_region(norm, images, eps))
+    ours = one_step(objective_of(model, labels).with_gradient(images)[1], THREATS[norm].around(images, eps))
     art = FastGradientMethod(estimator_of(model, images), np.inf if norm == "linf" else 2, eps, eps)
     np.testing.assert_allclose(ours, art.generate(images.numpy(), labels.numpy()), atol=1e-4)
     if norm == "linf":
@@ -44,7 +45,7 @@ def test_one_step_matches_the_peers(norm, eps):
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.01), ("l2", 0.1)])
 def test_pgd_matches_the_peers(norm, eps):
     model, images, labels = small_cnn()
-    ours = pgd(objective_of(model, labels), images, make_region(norm, images, eps), steps=5, step_share=0.25).images
+    ours = pgd(objective_of(model, labels), images, THREATS[norm].around(images, eps), steps=5, step=eps / 4).images
     art = ProjectedGradientDescent(
         estimator_of(model, images), np.inf if norm == "linf" else 2, eps, eps / 4, max_iter=5, verbose=False
     )
@@ -75,10 +76,10 @@ SHORTENED = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in ATTACK_NORMS if is_library(name) and name != "autoattack"])
+@pytest.mark.parametrize("name", [name for name in ATTACKS if ATTACKS[name].is_library and name != "autoattack"])
 def test_each_library_attack_breaks_images_and_none_that_cannot_be_broken(name):
     model, images, labels = linear(classes=4, count=12, shape=(1, 10, 10))
-    norm = ATTACK_NORMS[name] or "linf"
+    norm = ATTACKS[name].threat_in("linf")
     eps = 0.07 if norm == "linf" else 0.6
     settings = {name: SHORTENED[name]} if name in SHORTENED else {}
     result = robust_cusp.sweep(model, (images, labels), eps, attacks=name, norm=norm, attack_settings=settings)

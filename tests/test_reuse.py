@@ -80,7 +80,7 @@ def test_a_finished_run_is_refused_once_an_imported_file_changes_what_it_does(pr
 def test_an_interrupted_run_keeps_its_work_only_for_the_same_model(project):
     change = {"before": "x + 0.3 * (x - x.mean((2, 3), keepdim=True))"}
     interrupted(project)
-    with mock.patch("robust_cusp.evaluation.engine.sweep.ChunkSweep", side_effect=AssertionError):
+    with mock.patch("robust_cusp.evaluation.engine.chunk.ChunkSweep", side_effect=AssertionError):
         interrupted(project)
     assert project(**change)[0] == project(out="fresh", **change)[0] == 0
     assert Path("run/samples.parquet").read_bytes() == Path("fresh/samples.parquet").read_bytes()

@@ -21,7 +21,7 @@ from toys import linear, save_picture, write_user_files
 
 import robust_cusp
 from robust_cusp import InputError
-from robust_cusp.config.options import resolve
+from robust_cusp.config.options import OPTIONS, Options
 from robust_cusp.data.in_memory import read_python_data
 from robust_cusp.data.options import DataOptions
 from robust_cusp.data.sources import load_dataset
@@ -261,11 +261,11 @@ def test_a_name_that_fits_two_files_and_an_unknown_label_column_ask():
 def test_another_encoding_is_asked_for_and_then_read(encoding):
     write_table("file\tlabel", lambda row, label: f"{row}.png\t{('café', 'thé')[label]}", encoding)
     Path("classes.txt").write_text("thé\ncafé", encoding=encoding)
-    for read in (lambda: load_dataset("t.csv"), lambda: resolve("review", {"classes": "classes.txt"})):
+    for read in (lambda: load_dataset("t.csv"), lambda: Options.read({"classes": "classes.txt"}, OPTIONS)):
         with pytest.raises(InputError, match=f"--encoding {encoding}"):
             read()
-    options = resolve("review", {"classes": "classes.txt", "encoding": encoding})
-    assert load_dataset("t.csv", **options).test.labels.tolist() == (1 - LABELS).tolist()
+    options = Options.read({"classes": "classes.txt", "encoding": encoding}, OPTIONS)
+    assert load_dataset("t.csv", **options.given()).test.labels.tolist() == (1 - LABELS).tolist()
 
 
 @pytest.mark.parametrize(
@@ -284,13 +284,13 @@ def test_another_encoding_is_asked_for_and_then_read(encoding):
 )  # fmt: skip
 def test_a_classes_file_is_read_as_it_is_usually_written(name, text):
     Path(name).write_text(text, encoding="utf-8")
-    assert resolve("review", {"classes": name})["classes"] == ("b 2", "a")
+    assert Options.read({"classes": name}, OPTIONS).classes == ("b 2", "a")
 
 
 @pytest.mark.parametrize("names", [("1 star", "2 stars"), ("1.0", "2.0"), ("label", "logo"), ("20 km/h", "30 km/h")])
 def test_names_that_only_look_numbered_or_like_a_header_stay(names):
     Path("c.txt").write_text("\n".join(names))
-    assert resolve("review", {"classes": "c.txt"})["classes"] == names
+    assert Options.read({"classes": "c.txt"}, OPTIONS).classes == names
 
 
 def test_spellings_of_one_class_are_one_class_but_letters_are_not():

@@ -138,7 +138,7 @@ def test_sound_networks_fail_no_check(activation, norm):
     eps = {"linf": (0.001, 0.004, 0.3), "l2": (0.01, 0.05, 2)}[norm]
     result = robust_cusp.sweep(model, (images, model(images).argmax(dim=1)), eps, attacks="pgd,worst-case", norm=norm)
     assert accuracy(result, "worst-case")[0] > 0.2 and result.passed
-    assert not any(check.escalates for check in result._sweep.checks["model"])
+    assert not any(check.escalates for check in result._sweep.models["model"].checks)
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def test_an_ensemble_is_not_taken_for_its_last_member():
 
 @pytest.mark.parametrize("attacks", ["pgd", "fgsm", "worst-case", "adaptive"])
 def test_masking_that_only_the_sweep_shows_escalates_every_kind_of_run(attacks, monkeypatch):
-    monkeypatch.setattr("robust_cusp.attacks.checks.diagnosis.race", lambda *_: ())
+    monkeypatch.setattr("robust_cusp.attacks.checks.probe.race", lambda *_: ())
     toy = linear(count=60, shape=(1, 12, 12))
     half_blind = before(toy, lambda x: torch.cat([x[:, :, :6].detach(), x[:, :, 6:]], dim=2))
     result = gated(half_blind, toy, attacks=attacks, fail_under=None, eps=0.02)

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from toys import Apply, accuracy, check_of, finding_ids, linear, right, survives
+from toys import Apply, accuracy, check_of, finding_ids, linear, right, survives, worst_lead
 
 import robust_cusp
 from robust_cusp.attacks.breaks import BreakRecord
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.models.model import Model
 from robust_cusp.models.views.view import View
-from robust_cusp.threats.region import make_region
+from robust_cusp.threats.registry import THREATS
 
 EPS = {"linf": (0.01, 0.03, 0.06, 0.12), "l2": (0.05, 0.15, 0.3, 0.6)}
 
@@ -159,7 +159,10 @@ def test_noise_in_the_logits_is_averaged_out():
     noisy = nn.Sequential(toy[0], Apply(lambda logits: logits + 0.2 * torch.randn_like(logits)))
     result = worst(noisy, *toy[1:])
     assert "random-outputs" in finding_ids(result)
-    np.testing.assert_allclose(accuracy(result, "worst-case"), truth(toy), atol=0.04)
+    for eps in EPS["linf"]:
+        # Three standard deviations of the median of 33 margins: nearer a tie, the majority itself is a matter of luck.
+        clear = np.abs(worst_lead(*toy, eps)) > 3 * 1.25 * 0.2 * (2 / 33) ** 0.5
+        assert clear.mean() > 0.8 and (right(result, "worst-case", eps) == survives(*toy, eps))[clear].all()
 
 
 def test_a_sound_model_passes_every_check():
@@ -179,10 +182,12 @@ def test_the_worst_case_never_rises_while_raw_curves_stay_raw():
 def test_attacks_that_break_disjoint_halves_leave_nothing():
     model = nn.Sequential(nn.Flatten(), Apply(lambda x: x[:, :1] - 0.55))
     images, labels, rows = torch.full((6, 1, 2, 2), 0.5), torch.zeros(6, dtype=torch.long), torch.arange(6)
-    judge = Judge(Model(model, torch.device("cpu")))
-    breaks = BreakRecord(judge.read(images, labels), labels, "linf", [0.1])
+    judge = Judge(Model.of(model, torch.device("cpu")))
+    breaks = BreakRecord(judge.read(images, labels), labels, THREATS["linf"], [0.1])
     for half in (0, 1):
-        judgement = judge(images + 0.1 * (rows % 2 == half).view(-1, 1, 1, 1), make_region("linf", images, 0.1), labels)
+        judgement = judge(
+            images + 0.1 * (rows % 2 == half).view(-1, 1, 1, 1), THREATS["linf"].around(images, 0.1), labels
+        )
         assert judgement.wrong.sum() == 3
         breaks.offer(rows, judgement, f"attack {half}")
     assert breaks.at(0).wrong.all() and list(breaks.broken_by) == ["attack 0", "attack 1"] * 3
@@ -192,8 +197,8 @@ def test_the_judge_credits_no_invalid_image_but_counts_no_answer_as_wrong():
     model = nn.Sequential(nn.Flatten(), Apply(lambda x: torch.where(x[:, 1:2] < 0.45, torch.nan, x[:, :1] - 0.7)))
     images, labels = torch.full((3, 1, 1, 2), 0.5), torch.zeros(3, dtype=torch.long)
     offered = torch.tensor([[torch.nan, 0.5], [0.9, 0.5], [0.5, 0.42]]).view_as(images)
-    wrapped = Model(model, torch.device("cpu"))
-    judgement = Judge(wrapped)(offered, make_region("linf", images, 0.1), labels)
+    wrapped = Model.of(model, torch.device("cpu"))
+    judgement = Judge(wrapped)(offered, THREATS["linf"].around(images, 0.1), labels)
     assert judgement.wrong.tolist() == [False, False, True] and judgement.images.isfinite().all()
     assert (wrapped.tally.non_finite_images, int(wrapped.tally.non_finite_outputs)) == (1, 1)
 
@@ -277,7 +282,7 @@ def test_soft_gradients_leave_the_forward_pass_alone_even_in_place():
         return hidden + 2 * nn.functional.relu(hidden, inplace=True)
 
     images = linear()[1]
-    soft = View(Model(Apply(residual), torch.device("cpu")), softness=0.5)
+    soft = View(Model.of(Apply(residual), torch.device("cpu")), softness=0.5)
     assert torch.equal(soft(images.clone().requires_grad_()).logits, residual(images))
 
 

@@ -39,8 +39,12 @@ def affine(model):
     return weight, bias
 
 
-def survives(model, images, labels, eps, norm="linf"):
-    """For each image, whether the linear model is right everywhere in the ball: the closed form."""
+def survives(*arguments):
+    return worst_lead(*arguments) <= 0
+
+
+def worst_lead(model, images, labels, eps, norm="linf"):
+    """For each image, the most that a wrong class of the linear model leads by in the ball: the closed form."""
     weight, bias = affine(model)
     pixels, labels = images.flatten(1).double().numpy()[:, None], labels.numpy()
     direction = weight[None] - weight[labels][:, None]
@@ -53,7 +57,8 @@ def survives(model, images, labels, eps, norm="linf"):
             inside = np.linalg.norm((pixels + middle * direction).clip(0, 1) - pixels, axis=2, keepdims=True) <= eps
             low, high = np.where(inside, middle, low), np.where(inside, high, middle)
         worst = (pixels + low * direction).clip(0, 1)
-    return ((worst * direction).sum(axis=2) + bias[None] - bias[labels][:, None]).max(axis=1) <= 0
+    leads = (worst * direction).sum(axis=2) + bias[None] - bias[labels][:, None]
+    return np.where(np.arange(len(bias)) == labels[:, None], -np.inf, leads).max(axis=1)
 
 
 def small_cnn(seed=0):

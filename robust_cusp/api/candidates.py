@@ -1,62 +1,77 @@
-"""The models and data that the options name."""
+"""The models, data, scores and attacks that the options name."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from robust_cusp.config.options import Options
+import numpy as np
+import torch
+
+from robust_cusp.config.options import Options, flag_of
+from robust_cusp.data.arrays import ArrayImages
+from robust_cusp.data.in_memory import read_python_data
 from robust_cusp.data.options import DataOptions
 from robust_cusp.data.partition import partition
 from robust_cusp.data.parts import require_test_images
 from robust_cusp.data.pictures import preprocessed
 from robust_cusp.data.preprocessing import Preprocessing
 from robust_cusp.data.sources import load_dataset
-from robust_cusp.data.split import Dataset
+from robust_cusp.data.split import Dataset, Split
+from robust_cusp.data.unlabelled import read_unlabelled
 from robust_cusp.errors import InputError
 from robust_cusp.evaluation.preparation.subjects import Candidate
-from robust_cusp.evaluation.settings import check_own_score_name
-from robust_cusp.models.loading.formats import HUBS, LoadedModel, holds_its_weights, load_spec
+from robust_cusp.models.loading.formats import format_of, load_spec
+from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.loading.user_code import import_function
 from robust_cusp.models.networks.patterns import FAMILIES, make_patterns
 from robust_cusp.models.networks.recipe import Recipe
 from robust_cusp.models.output import Score
+from robust_cusp.runtime.devices import private_randomness
 from robust_cusp.runtime.storage import digest_of
 
 
-def dataset_of(options: Options, key: str = "data") -> Dataset:
-    if key != "data":
-        return load_dataset(options[key], **{name: options[name] for name in ("layout", "encoding") if name in options})
-    # Of the models that can be given, only our own saved ones know which images they were trained on.
-    with_training = any(Path(spec).expanduser().is_dir() for spec in options.get("model", ["."]))
-    given = {name: options[name] for name in DataOptions.__dataclass_fields__ if name in options}
-    return load_dataset(options.get(key), with_training=with_training, **given)
+def dataset_of(options: Options) -> Dataset:
+    about = options.fields_of(DataOptions)
+    if options.data is not None and not isinstance(options.data, str):
+        with private_randomness(options.seed or 0, torch.device("cpu")):  # a DataLoader draws from the global generator
+            return Dataset("data from Python", read_python_data(options.data, DataOptions(**about)))
+    # Of the models that can be given, only our own know which images they were trained on.
+    with_training = not options.model or any(format_of(spec).origin == "ours" for spec in options.model)
+    return load_dataset(options.data, with_training=with_training, **about)
 
 
 def preprocessing_of(options: Options, own: Preprocessing | None = None) -> Preprocessing:
     """--resize and --crop replace a model's own steps."""
     own = own or Preprocessing()
-    if "resize" in options or "crop" in options:
-        return Preprocessing(options.get("resize"), options.get("crop"), own.interpolation, own.channels)
+    if options.given("resize", "crop"):
+        return Preprocessing(options.resize, options.crop, own.interpolation, own.channels)
     return own
 
 
-def own_scores(options: Options) -> tuple[dict[str, Score], list[str]]:
-    """The user's scores by name, and the hashes of their files."""
-    scores, hashes = {}, []
-    for spec in (spec for spec in options.get("scores", ()) if ":" in spec):
-        name = spec.rpartition(":")[2]
-        check_own_score_name(name)
-        if name in scores:
-            raise InputError(f"Two of your scores are called {name}. Rename one.")
-        scores[name], code_hash = import_function(spec)
-        hashes.append(code_hash)
-    return scores, hashes
+def own_functions(given: Mapping[str, Any] | None) -> tuple[dict[str, Any], list[str]]:
+    """Of the scores or attacks, the user's by name; and the hashes of their files."""
+    own = {name: one for name, one in (given or {}).items() if one != name}
+    loaded = {name: import_function(one) if isinstance(one, str) else (one, "") for name, one in own.items()}
+    return {name: function for name, (function, _) in loaded.items()}, [checksum for _, checksum in loaded.values()]
+
+
+def replayed_images(options: Options, test: Split, used: Split) -> tuple[ArrayImages, np.ndarray]:
+    """With the positions of the images that they were made from."""
+    source = read_unlabelled(options.replay, "--replay", DataOptions(**options.given("layout", "bit_depth")))
+    for split in (used, test):
+        if source.count == len(split):
+            return source, split.positions
+    raise InputError(
+        f"--replay holds {source.count:,} images, but {len(used):,} of {len(test):,} test images are attacked. "
+        "Give one for each, in the data's order."
+    )
 
 
 def _for_each(options: Options, name: str, takes_it: list[bool], one_for_all: bool) -> list[Any]:
     """Match a repeated option with the models: one value for every model, or for every model that takes it."""
-    values = list(options.get(name, ()))
+    values = list(getattr(options, name) or ())
     if not values:
         return [None] * len(takes_it)
     if len(values) == len(takes_it):
@@ -65,7 +80,7 @@ def _for_each(options: Options, name: str, takes_it: list[bool], one_for_all: bo
         values *= sum(takes_it)
     if len(values) != sum(takes_it):
         raise InputError(
-            f"--{name.replace('_', '-')} is given {len(values)} time(s) for {len(takes_it)} model(s). "
+            f"{flag_of(name)} is given {len(values)} time(s) for {len(takes_it)} model(s). "
             "Give it once for each --model, in the same "
             f"order{'' if name == 'name' else ', with none for a model that needs none'}."
         )
@@ -73,28 +88,29 @@ def _for_each(options: Options, name: str, takes_it: list[bool], one_for_all: bo
 
 
 def load_models(options: Options) -> list[LoadedModel]:
-    specs = options["model"]
-    is_folder = [Path(spec).expanduser().is_dir() for spec in specs]
-    weights = _for_each(options, "weights", [not holds_its_weights(spec) for spec in specs], one_for_all=False)
+    specs = options.model or ()
+    formats = [format_of(spec) for spec in specs]
+    weights = _for_each(options, "weights", [form.takes_weights for form in formats], one_for_all=False)
     # A lone --mean is for the models that bring no normalisation, or for hub models if there are no others.
-    bare = [not folder and spec.partition(":")[0] not in HUBS for spec, folder in zip(specs, is_folder, strict=True)]
-    normalised = bare if any(bare) else [not folder for folder in is_folder]
+    bare, not_ours = [form.origin == "user" for form in formats], [form.origin != "ours" for form in formats]
+    normalised = bare if any(bare) else not_ours
     means, stds = (_for_each(options, name, normalised, one_for_all=True) for name in ("mean", "std"))
     names = _for_each(options, "name", [True] * len(specs), one_for_all=False)
     keys = _for_each(options, "weights_key", [file is not None for file in weights], one_for_all=True)
-    outputs = _for_each(options, "output", [not folder for folder in is_folder], one_for_all=True)
+    outputs = _for_each(options, "output", not_ours, one_for_all=True)
     models, seen = [], Counter[str]()
-    for spec, folder, file, mean, std, name, key, output in zip(
-        specs, is_folder, weights, means, stds, names, keys, outputs, strict=True
+    for spec, form, file, mean, std, name, key, output in zip(
+        specs, formats, weights, means, stds, names, keys, outputs, strict=True
     ):
         key, output = (None if value == "none" else value for value in (key, output))
         file = None if file is None or file.lower() == "none" else Path(file).expanduser()
-        if (file and holds_its_weights(spec)) or (folder and (mean or std)):
+        ours, shown = form.origin == "ours", spec if isinstance(spec, str) else "The model"
+        if (file and not form.takes_weights) or (ours and (mean or std)):
             raise InputError(
-                f"{spec} brings its own {'weights' if file else 'normalisation'}. Leave that option out for it."
+                f"{shown} brings its own {'weights' if file else 'normalisation'}. Leave that option out for it."
             )
-        model = load_spec(spec, file, options.get("trust_model", False), key)
-        model = replace(model, output=output, bgr=options.get("bgr", False) and not folder)
+        model = load_spec(spec, file, bool(options.trust_model), key)
+        model = replace(model, output=output, bgr=bool(options.bgr) and not ours)
         if mean or std:
             model = replace(model, mean=mean or (), std=std or ())
         name = name or model.name
@@ -114,8 +130,8 @@ def given_candidates(
         seen = None
         if model.training:
             pool = preprocessed(dataset.train or dataset.test, model.preprocessing)[0]
-            if pool.fingerprint == model.training["pool_sha256"]:
-                if dataset.train is None and not model.training["test_from_pool"]:
+            if pool.fingerprint == model.training.pool_sha256:
+                if dataset.train is None and not model.training.test_from_pool:
                     raise InputError(
                         f"{model.name} was trained on {dataset.name}. Give --data images that it has not seen."
                     )
@@ -133,6 +149,6 @@ def given_candidates(
 
 def pattern_hashes(options: Options, recipe: Recipe, class_names: tuple[str, ...]) -> dict[str, list[str]]:
     """For the identity of a run whose patterns come from files. Patterns that cannot be made fail here."""
-    made = {family: make_patterns(family, class_names, recipe.pattern_size) for family in options.get("patterns", ())}
+    made = {family: make_patterns(family, class_names, recipe.pattern_size) for family in options.patterns or ()}
     hashes = [digest_of(patterns.tolist())[:16] for family, patterns in made.items() if family not in FAMILIES]
     return {"the patterns": hashes} if hashes else {}

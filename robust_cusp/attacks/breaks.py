@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from robust_cusp.attacks.judge import Judgement
-from robust_cusp.threats.region import Region, make_region
+from robust_cusp.threats.region import Region
+from robust_cusp.threats.registry import Threat
 
 
 class BreakRecord:
     """A break at one epsilon holds at every larger one, so a curve read from here never rises."""
 
-    def __init__(self, clean: Judgement, labels: Tensor, norm: str, epsilons: Sequence[float]) -> None:
-        self.clean, self.labels, self.norm = clean, labels, norm
+    def __init__(self, clean: Judgement, labels: Tensor, threat: Threat, epsilons: Sequence[float]) -> None:
+        self.clean, self.labels, self.threat = clean, labels, threat
         self.grid = torch.tensor(epsilons, dtype=torch.float32, device=labels.device)
         self.best = clean.copy()
         self.level = torch.where(clean.wrong, 0, len(epsilons))
@@ -22,7 +23,7 @@ class BreakRecord:
         self.broken_by = np.array(["clean" if wrong else None for wrong in clean.wrong.tolist()], dtype=object)
 
     def region(self, rows: Tensor, levels: Tensor | int) -> Region:
-        return make_region(self.norm, self.clean.images[rows], self.grid[levels])
+        return self.threat.around(self.clean.images[rows], self.grid[levels])
 
     def offer(self, rows: Tensor, judgement: Judgement, attack: str) -> Tensor:
         """Record the wrong images that are closer than any before. Returns where they were."""

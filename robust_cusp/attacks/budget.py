@@ -1,4 +1,4 @@
-"""Sends a dear attack only to the images that it has shown it might break."""
+"""Sends a costly attack only to the images that it has shown it might break."""
 
 from dataclasses import dataclass
 

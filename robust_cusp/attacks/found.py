@@ -21,6 +21,11 @@ class Found:
     def at(cls, images: Tensor, reading: Reading) -> "Found":
         return cls(images.clone(), reading.value.clone(), reading.success.clone(), torch.zeros_like(reading.value))
 
+    @classmethod
+    def nothing(cls, images: Tensor) -> "Found":
+        value = images.new_full((len(images),), -torch.inf)
+        return cls.at(images, Reading(value, torch.zeros_like(value, dtype=torch.bool)))
+
     def __getitem__(self, rows: Tensor) -> "Found":
         return Found(self.images[rows], self.value[rows], self.success[rows], self.late_gain[rows])
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from robust_cusp.evaluation.settings import NO_ANSWER
+from robust_cusp.models.answers import NO_ANSWER
 from robust_cusp.models.model import Model
 from robust_cusp.models.output import Output, Score
 from robust_cusp.threats.region import Region, per_image
@@ -38,16 +38,19 @@ class Judge:
     scores: Mapping[str, Score] = field(default_factory=dict)
 
     def __call__(self, images: Tensor, region: Region, labels: Tensor) -> Judgement:
-        """A point outside the ball is brought back into it. An image with a NaN in it is no attack."""
-        images = images.detach().float()
-        if (outside := ~region.contains(images)).any():
-            finite = images.isfinite().flatten(1).all(dim=1)
-            self.model.tally.non_finite_images += int((~finite).sum())
-            inside = region.project(images.where(per_image(finite), region.centre))
-            images = torch.where(per_image(outside), inside, images)
-        judgement = self.read(images, labels)
+        judgement = self.read(self.brought_inside(images, region), labels)
         self.model.tally.non_finite_outputs += (judgement.prediction == NO_ANSWER).sum()
         return judgement
+
+    def brought_inside(self, images: Tensor, region: Region) -> Tensor:
+        """A point outside the region is projected into it. An image with a NaN in it is no attack."""
+        images = images.detach().float()
+        if not (outside := ~region.contains(images)).any():
+            return images
+        finite = images.isfinite().flatten(1).all(dim=1)
+        self.model.tally.non_finite_images += int((~finite).sum())
+        inside = region.project(images.where(per_image(finite), region.centre))
+        return torch.where(per_image(outside), inside, images)
 
     def read(self, images: Tensor, labels: Tensor) -> Judgement:
         """Images as they are. One for which the model has no answer is not right."""

@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -13,7 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from robust_cusp.attacks.gradient.pgd import PGD_REACH
+from robust_cusp.attacks.task import Task
 from robust_cusp.errors import InputError, first_line, unknown_name
+from robust_cusp.models.views.as_module import Logits
 from robust_cusp.models.views.view import View
 from robust_cusp.runtime.devices import is_device_fault, private_randomness
 from robust_cusp.threats.region import Region
@@ -29,33 +32,10 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "art:DeepFool": {"max_iter": 100, "epsilon": 0.02},
     "art:CarliniL2Method": {"max_iter": 50},
     "art:HopSkipJump": {"max_iter": 20, "max_eval": 1000},
-    **{f"torchattacks:{name}": {"steps": 100} for name in ("APGD", "APGDT", "FAB", "CW", "DeepFool")},
+    **{f"torchattacks:{name}": {"steps": 100} for name in ("APGD", "APGDT", "CW", "DeepFool")},
     "torchattacks:FAB": {"steps": 100, "multi_targeted": True},
 }
 _FIXED_BY_THE_RUN = {"eps", "norm", "targeted", "model", "estimator", "classifier", "device", "self"}
-
-
-class _Logits(nn.Module):
-    """All that a library sees of the model, so it cannot change the model's mode, device or gradients."""
-
-    def __init__(self, view: View) -> None:
-        super().__init__()
-        self.view = view
-        # torchattacks finds the device from a parameter.
-        self.anchor = nn.Parameter(torch.zeros((), device=view.model.device), requires_grad=False)
-
-    def forward(self, images: Tensor) -> Tensor:
-        logits = self.view.climbed(self.view(images.float().to(self.view.model.device)))
-        if (absent := self.view.model.absent) is not None:
-            logits = logits[:, ~absent]
-        # Adding nothing ties the result to the images even if the model detaches them; libraries fail otherwise.
-        logits = logits.to(images.device) + 0 * images.flatten(1)[:, :1]
-        if logits.requires_grad:
-            logits.register_hook(self._count_backward)
-        return logits
-
-    def _count_backward(self, gradient: Tensor) -> None:
-        self.view.model.tally.backward += len(gradient) * self.view.draws
 
 
 class LibraryAttack:
@@ -80,22 +60,23 @@ class LibraryAttack:
         """A minimum-norm attack does not, so one run serves the whole sweep."""
         return "eps" in self.parameters
 
-    def __call__(self, view: View, region: Region, labels: Tensor, seed: int) -> Tensor:
-        logits, eps = _Logits(view).eval(), float(region.eps[0])
+    def __call__(self, view: View, region: Region, norm: str, labels: Tensor, seed: int) -> Tensor:
+        absent, eps = view.model.absent, float(region.eps[0])
+        logits = Logits(view) if absent is None else Logits(view, ~absent)
         with torch.no_grad():
             classes = logits(region.centre[:1]).shape[1]
-        if (absent := view.model.absent) is not None:
+        if absent is not None:
             labels = labels - absent.cumsum(dim=0)[labels]
-        run = {"art": self._art, "torchattacks": self._torchattacks, "autoattack": self._autoattack}[self.library]
+        call = {"art": self._art, "torchattacks": self._torchattacks, "autoattack": self._autoattack}[self.library]
         while True:
-            batch_size = min(view.model.batch_size or len(region), len(region))
-            settings = self._settings(region.norm, eps, classes, seed % 2**31, batch_size)
+            batch_size = min(view.model.batch_size(region.centre), len(region))
+            settings = self._settings(norm, eps, classes, seed % 2**31, batch_size)
             try:
                 with _state_restored(), private_randomness(seed, labels.device), torch.enable_grad():
-                    return run(logits, region.centre.clone(), labels, classes, batch_size, settings).to(labels.device)
+                    return call(logits, region.centre.clone(), labels, classes, batch_size, settings).to(labels.device)
             except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
                 if isinstance(error, RuntimeError) and is_device_fault(error):
-                    view.model.halve_batch(error, batch_size)
+                    view.model.batch.halve(error, batch_size)
                     continue
                 raise InputError(
                     f"{self.name} failed ({first_line(error)}). Check its settings, or use our own worst-case attack."
@@ -108,16 +89,9 @@ class LibraryAttack:
             1 if self.class_name in _ONE_STEP else 2 if self.class_name.startswith("Auto") else PGD_REACH / steps
         )
         norms = {"linf": np.inf, "l2": 2} if self.library == "art" else {"linf": "Linf", "l2": "L2"}
-        offered = {
-            **{"eps": eps, "norm": norms[norm], "eps_step": step, "alpha": step, "max_iter": steps, "steps": steps},
-            **{
-                "n_classes": min(classes, 10),
-                "seed": seed,
-                "batch_size": batch_size,
-                "verbose": False,
-                "targeted": False,
-            },
-        }
+        offered = {"eps": eps, "norm": norms[norm], "eps_step": step, "alpha": step, "max_iter": steps, "steps": steps}
+        offered |= {"n_classes": min(classes, 10), "seed": seed, "batch_size": batch_size}
+        offered |= {"verbose": False, "targeted": False}
         settings = {key: value for key, value in offered.items() if key in self.parameters} | given
         return settings | ({"batch_size": min(given["batch_size"], batch_size)} if "batch_size" in given else {})
 
@@ -149,6 +123,12 @@ class LibraryAttack:
         if classes < 4:  # too few for the targeted DLR loss
             attack.attacks_to_run = [name for name in attack.attacks_to_run if name != "apgd-t"]
         return attack.run_standard_evaluation(images, labels, batch_size=size)[0]
+
+
+def run(task: Task, region: Region) -> Tensor:
+    attack = LibraryAttack(task.name, task.steps, task.settings)
+    work = partial(attack, task.exact, region, task.threat, task.labels, task.seed)
+    return work() if attack.needs_eps else region.project(task.once(task.name, work))
 
 
 @contextmanager

@@ -2,19 +2,23 @@
 
 import inspect
 import io
+import shlex
 import sys
 import traceback
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from robust_cusp import __version__
-from robust_cusp.config import requests
-from robust_cusp.config.options import Options, options_of, resolve
+from robust_cusp.config.options import EXPERIMENT_OPTIONS, flag_of, options_of
+from robust_cusp.config.requests import read_request
 from robust_cusp.errors import InputError, exits_refused, first_line
 
+Typed = dict[str, Any]
+"""The options that were given, as text."""
 NOT_PASSED, BAD_INPUT, CRASHED = 1, 2, 3
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -39,7 +43,7 @@ def _about(
 
 
 def _with_options(job: Callable[..., int | None]) -> Callable[..., int | None]:
-    """Register `job(options, **arguments)` as a command that takes its options from the shared table."""
+    """Register `job(options, **arguments)` as a command that takes its options from the schema."""
     command = job.__name__
     arguments = [parameter for name, parameter in inspect.signature(job).parameters.items() if name != "options"]
     parameters = list(arguments)
@@ -47,7 +51,7 @@ def _with_options(job: Callable[..., int | None]) -> Callable[..., int | None]:
         if option.help:
             kind = list[str] | None if option.repeatable else str | None if option.metavar else bool
             declared = typer.Option(
-                f"--{name.replace('_', '-')}",
+                flag_of(name),
                 help=option.help,
                 metavar=option.metavar or None,
                 rich_help_panel=option.panel,
@@ -62,7 +66,7 @@ def _with_options(job: Callable[..., int | None]) -> Callable[..., int | None]:
     def run(**typed: Any) -> None:
         given = {argument.name: typed.pop(argument.name) for argument in arguments}
         with exits_refused(typer.Exit, typer.Abort):
-            status = job(typed, **given)
+            status = job({name: value for name, value in typed.items() if value not in (None, False, [])}, **given)
         raise typer.Exit(status or 0)
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -71,67 +75,75 @@ def _with_options(job: Callable[..., int | None]) -> Callable[..., int | None]:
     return job
 
 
-def _sweep(options: Options, review: bool) -> int:
-    settings = requests.sweep_settings(options, review)
-    recipe = requests.base_recipe(options)
+def _command() -> str:
+    """Without --out, since a folder is never used twice."""
+    words = sys.argv[1:]
+    kept = (word for before, word in pairwise(["", *words]) if "--out" not in (word.split("=")[0], before))
+    return shlex.join(["robust-cusp", *kept])
 
-    from robust_cusp.api.training import sweep_job
 
-    return 0 if sweep_job(options, settings, recipe) else NOT_PASSED
+def _sweep(kind: str, typed: Typed) -> int:
+    options = read_request(kind, typed)
+
+    from robust_cusp.api.sweeps import run_sweep
+    from robust_cusp.cli.printing import show_result
+
+    sweep, folder = run_sweep(kind, options, _command())
+    if sweep is None or folder is None:
+        return 0
+    show_result(sweep, folder)
+    # A sweep with no gate asks for figures alone.
+    return NOT_PASSED if sweep.record.verdict != "pass" and (kind == "review" or sweep.settings.is_gated) else 0
 
 
 @_with_options
-def attack(options: Options) -> int:
+def attack(options: Typed) -> int:
     """Train the models if need be, sweep attacks over epsilon, and plot."""
-    return _sweep(resolve("attack", options), review=False)
+    return _sweep("attack", options)
 
 
 @_with_options
-def review(options: Options) -> int:
+def review(options: Typed) -> int:
     """Review your own model: the strongest attacks, self-checks, evidence and a verdict."""
-    return _sweep(resolve("review", options), review=True)
+    return _sweep("review", options)
 
 
 @_with_options
-def train(options: Options) -> None:
+def train(options: Typed) -> None:
     """Train and save models only."""
-    options = resolve("train", options)
-    if options.get("batch_size") == 1:
-        raise InputError("Batch norm cannot train on one image at a time. Give --batch-size 2 or more.")
-    recipe = requests.base_recipe(
-        options | ({"train_batch_size": options["batch_size"]} if "batch_size" in options else {})
-    )
+    request = read_request("train", options)
 
-    from robust_cusp.api.training import train_job
+    from robust_cusp.api.training import run_training
+    from robust_cusp.cli.printing import show_models
 
-    train_job(options, recipe)
+    show_models(run_training(request, _command()))
 
 
 @_with_options
 def experiment(
-    options: Options,
-    name: Annotated[str, typer.Argument(help="label-flip, ood, failure, corruption, hardening, or a TOML recipe.")],
+    options: Typed,
+    name: Annotated[str, typer.Argument(help=f"{', '.join(EXPERIMENT_OPTIONS)}, or a TOML recipe.")],
 ) -> None:
     """Run one of the two papers' experiments, or the hardening comparison."""
-    request = requests.experiment_request(name, options)
+    is_recipe = name.lower().endswith(".toml")
+    if is_recipe and "config" in options:
+        raise InputError(f"{name} is already a file of options. Leave --config out.")
+    request = read_request("experiment", options | {"config" if is_recipe else "experiment": name})
 
-    from robust_cusp.api.experiments import experiment_job
+    from robust_cusp.api.experiments import run_experiment
+    from robust_cusp.cli.printing import show_result
 
-    experiment_job(*request)
+    study, folder = run_experiment(request, _command())
+    if study and folder:
+        show_result(study, folder)
 
 
 @app.command()
 def report(run: Annotated[Path, typer.Argument(help="A run's folder.")]) -> None:
     """Redraw a run's figures and report.html from its stored results."""
-    from robust_cusp.evaluation.results import Sweep
-    from robust_cusp.evaluation.runs import read_run
-    from robust_cusp.report.findings import conclude
-    from robust_cusp.report.page import write_report
+    from robust_cusp.api.reports import redraw
 
-    result = read_run(run)
-    if isinstance(result, Sweep) and "verdict" not in result.record:  # migrated from format 1
-        conclude(result)
-    print(f"Report: {write_report(result, run)}")
+    print(f"Report: {redraw(run)}")
 
 
 def main() -> None:

@@ -1,23 +1,31 @@
-"""Every option once: the command line and TOML files are both read from this table."""
+"""Every option once. The command line, TOML files and Python calls are all read by this schema."""
 
-import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import BaseModel, ValidationError, ValidationInfo, field_validator
+
+from robust_cusp.attacks.registry import attack_forms
 from robust_cusp.config import values as v
-from robust_cusp.errors import InputError, first_line, unknown_name
-from robust_cusp.evaluation.settings import BACKBONES, EFFORTS, METHODS, attack_name
-from robust_cusp.threats.epsilon import NORM_NAMES
+from robust_cusp.errors import InputError, unknown_name
+from robust_cusp.evaluation.settings import EFFORTS
+from robust_cusp.models.networks.recipe import BACKBONES, METHODS
+from robust_cusp.threats.epsilon import MAX_POINTS, parse_eps
+from robust_cusp.threats.registry import THREATS
 
-Options = dict[str, Any]
-"""The options that the user gave, parsed. Those not given are absent."""
-
-_MAX_CONFIG_BYTES = 2**20
+Size = tuple[int, int]
+Channels = tuple[float, ...]
 _SWEEPS, _TRAINERS, _ALL = "attack review", "attack train experiment", "attack review train experiment"
 _ATTACKERS = "attack review experiment"
+_GATES = "Gates (exit status 1)"
+EXPERIMENT_OPTIONS = {
+    "label-flip": ("rates", "pairs"),
+    "ood": ("other",),
+    "failure": (),
+    "corruption": (),
+    "hardening": ("eps", "points", "effort"),
+}
 
 
 @dataclass(frozen=True)
@@ -27,139 +35,180 @@ class Option:
     metavar: str
     parse: v.Parser
     help: str
+    """Empty for one that the command line does not offer."""
     repeatable: bool = False
+    needs: str | None = None
+    """An earlier option that `parse` takes too, if it is given."""
 
 
-# fmt: off
-OPTIONS = {
-    "eps": Option("Attacks", _ATTACKERS, "SIZES", lambda value: value,
-        "Attack sizes for pixels from 0 to 1: 0.03, 8/255, a comma list, FROM:TO or FROM:TO:STEP."),
-    "points": Option("Attacks", _ATTACKERS, "N", v.whole(2, 1000), "Points in a range FROM:TO. Default: 8."),
-    "attacks": Option("Attacks", _SWEEPS, "LIST", v.each(attack_name),
-        "From fgm, fgsm, pgd, apgd, square, worst-case, adaptive, autoattack, art:NAME and torchattacks:NAME. "
-        "Default for attack: fgm,fgsm,pgd,adaptive. A review always runs worst-case and adaptive."),
-    "norm": Option("Attacks", _ALL, "linf|l2", v.choice("norm", NORM_NAMES), "How epsilon is measured. Default: linf."),
-    "steps": Option("Attacks", _SWEEPS, "N", v.whole(1, 100_000), "Iterations of pgd (20) and apgd (100)."),
-    "effort": Option("Attacks", _ATTACKERS, "LEVEL", v.choice("effort", EFFORTS),
-        "How hard worst-case and adaptive try: quick, standard (default) or thorough."),
-    "scores": Option("Attacks", _SWEEPS, "LIST", v.each(v.score),
-        "Scores for adaptive to aim at: names, 'all', or your own as FILE.py:FUNCTION. Default: each model's own."),
-    "attack_settings": Option("Attacks", _SWEEPS, "", v.tables, ""),
+class Options(BaseModel, frozen=True, extra="forbid"):
+    """Those that the user did not give are None. Their defaults stand with the settings that they fill."""
 
-    "model": Option("Your model", _SWEEPS, "MODEL", v.repeated(v.text),
+    # fmt: off
+    points: Annotated[int | None, Option("Attacks", _ATTACKERS, "N", v.whole(1, MAX_POINTS),
+        "Points in a range FROM:TO. Default: 8.")] = None
+    eps: Annotated[tuple[float, ...] | None, Option("Attacks", _ATTACKERS, "SIZES", parse_eps,
+        "Attack sizes for pixels from 0 to 1: 0.03, 8/255, a comma list, FROM:TO or FROM:TO:STEP.",
+        needs="points")] = None
+    attacks: Annotated[dict[str, Any] | None, Option("Attacks", _SWEEPS, "LIST", v.attacks,
+        f"From {', '.join(attack_forms())}; or your own as FILE.py:FUNCTION. "
+        "Default for attack: fgm,fgsm,pgd,adaptive. A review always runs worst-case and adaptive.")] = None
+    norm: Annotated[str | None, Option("Attacks", _ALL, "|".join(THREATS), v.choice("norm", THREATS),
+        "How epsilon is measured. Default: linf.")] = None
+    steps: Annotated[int | None, Option("Attacks", _SWEEPS, "N", v.whole(1, 100_000),
+        "Iterations of pgd (20) and apgd (100).")] = None
+    effort: Annotated[str | None, Option("Attacks", _ATTACKERS, "LEVEL", v.choice("effort", EFFORTS),
+        "How hard worst-case and adaptive try: quick, standard (default) or thorough.")] = None
+    scores: Annotated[dict[str, Any] | None, Option("Attacks", _SWEEPS, "LIST", v.scores,
+        "Scores for adaptive to aim at: names, 'all', or your own as FILE.py:FUNCTION. "
+        "Default: each model's own.")] = None
+    replay: Annotated[Any, Option("Attacks", _SWEEPS, "FILE", v.source,
+        "Attacked images from elsewhere (.npy, .npz or .pt), to be judged as the attack 'replay'.")] = None
+    attack_settings: Annotated[dict[str, dict[str, Any]] | None, Option("Attacks", _SWEEPS, "", v.tables, "")] = None
+
+    model: Annotated[tuple[Any, ...] | None, Option("Your model", _SWEEPS, "MODEL", v.repeated(v.source),
         "A saved model folder, FILE.py:FUNCTION, MODULE:FUNCTION, timm:NAME, torchvision:NAME, TorchScript or .pt2. "
-        "Repeat it to compare models.", True),
-    "weights": Option("Your model", _SWEEPS, "FILE", v.repeated(v.text),
-        "A safetensors file or torch checkpoint; one for each model that takes weights, or 'none'.", True),
-    "weights_key": Option("Your model", _SWEEPS, "KEY", v.repeated(v.key),
-        "Which weights of a checkpoint that holds several, such as state_dict_ema.", True),
-    "output": Option("Your model", _SWEEPS, "KEY", v.repeated(v.key),
-        "Which of the model's outputs holds the logits: a name, or a position from 0.", True),
-    "bgr": Option("Your model", _SWEEPS, "", v.flag, "The model takes blue first, as OpenCV reads pictures."),
-    "mean": Option("Your model", _SWEEPS, "VALUES", v.repeated(v.channel_values),
-        "Normalisation to put inside the model, such as 0.49,0.48,0.45.", True),
-    "std": Option("Your model", _SWEEPS, "VALUES", v.repeated(v.channel_values), "Goes with --mean.", True),
-    "name": Option("Your model", _SWEEPS, "TEXT", v.repeated(v.text), "What reports call each model.", True),
-    "trust_model": Option("Your model", _SWEEPS, "", v.flag, "Load TorchScript or a .pt2, which can run code."),
-    "min_clean_accuracy": Option("Your model", _SWEEPS, "SHARE", v.share,
-        "Stop below this clean accuracy. Default: a quarter of the way from chance to 1."),
+        "Repeat it to compare models.", True)] = None
+    weights: Annotated[tuple[str, ...] | None, Option("Your model", _SWEEPS, "FILE", v.repeated(v.key),
+        "A safetensors file or torch checkpoint; one for each model that takes weights, or 'none'.", True)] = None
+    weights_key: Annotated[tuple[str, ...] | None, Option("Your model", _SWEEPS, "KEY", v.repeated(v.key),
+        "Which weights of a checkpoint that holds several, such as state_dict_ema.", True)] = None
+    output: Annotated[tuple[str, ...] | None, Option("Your model", _SWEEPS, "KEY", v.repeated(v.key),
+        "Which of the model's outputs holds the logits: a name, or a position from 0.", True)] = None
+    bgr: Annotated[bool | None, Option("Your model", _SWEEPS, "", v.flag,
+        "The model takes blue first, as OpenCV reads pictures.")] = None
+    mean: Annotated[tuple[Channels, ...] | None, Option("Your model", _SWEEPS, "VALUES", v.channels_of_each,
+        "Normalisation to put inside the model, such as 0.49,0.48,0.45.", True)] = None
+    std: Annotated[tuple[Channels, ...] | None, Option("Your model", _SWEEPS, "VALUES", v.channels_of_each,
+        "Goes with --mean.", True)] = None
+    name: Annotated[tuple[str, ...] | None, Option("Your model", _SWEEPS, "TEXT", v.repeated(v.key),
+        "What reports call each model.", True)] = None
+    trust_model: Annotated[bool | None, Option("Your model", _SWEEPS, "", v.flag,
+        "Load TorchScript or a .pt2, which can run code.")] = None
+    min_clean_accuracy: Annotated[float | None, Option("Your model", _SWEEPS, "SHARE", v.share,
+        "Stop below this clean accuracy. Default: a quarter of the way from chance to 1.")] = None
 
-    "data": Option("Data", _ALL, "DATA", v.text,
+    data: Annotated[Any, Option("Data", _ALL, "DATA", v.source,
         "mnist, fashion-mnist, cifar10, cifar100, svhn, or a path: class folders or a zip of them, a labels CSV, .npz, "
         ".npy, Parquet, IDX files, or the PREFIX of PREFIX-train.npz and PREFIX-test.npz. Default: a built-in "
-        "Fashion-MNIST sample."),
-    "split": Option("Data", _SWEEPS, "NAME", v.key, "The part of the data to attack. Default: test, else validation."),
-    "samples": Option("Data", _ATTACKERS, "N|all", v.samples,
-        "Test images to use, stratified by class. Default: all, but 500 in attacks on the built-in sample."),
-    "classes": Option("Data", _ALL, "LIST|FILE", v.class_names, "Class names in the order of the model's outputs."),
-    "resize": Option("Data", _ALL, "SIZE", v.size,
-        "Resize to HxW, or the shorter side to N and crop a square; or 'none'."),
-    "crop": Option("Data", _ALL, "SIZE", v.rectangle, "Crop the centre, after any resize."),
-    "layout": Option("Data", _ALL, "nchw|nhwc", v.choice("layout", ("nchw", "nhwc")), "For arrays of ambiguous shape."),
-    "bit_depth": Option("Data", _ALL, "N", v.whole(1, 16), "For pixels whose white is not evident, such as 12 bits."),
-    "label_column": Option("Data", _ALL, "NAME", v.key, "For a CSV or Parquet file whose labels have another title."),
-    "encoding": Option("Data", _ALL, "NAME", v.encoding, "Of a CSV or classes file, such as cp1252. Default: UTF-8."),
+        "Fashion-MNIST sample.")] = None
+    split: Annotated[str | None, Option("Data", _SWEEPS, "NAME", v.key,
+        "The part of the data to attack. Default: test, else validation.")] = None
+    samples: Annotated[int | str | None, Option("Data", _ATTACKERS, "N|all", v.samples,
+        "Test images to use, stratified by class. Default: all, but 500 in attacks on the built-in sample.")] = None
+    encoding: Annotated[str | None, Option("Data", _ALL, "NAME", v.encoding,
+        "Of a CSV or classes file, such as cp1252. Default: UTF-8.")] = None
+    classes: Annotated[tuple[str, ...] | None, Option("Data", _ALL, "LIST|FILE", v.class_names,
+        "Class names in the order of the model's outputs.", needs="encoding")] = None
+    resize: Annotated[int | Size | None, Option("Data", _ALL, "SIZE", v.size,
+        "Resize to HxW, or the shorter side to N and crop a square; or 'none'.")] = None
+    crop: Annotated[Size | None, Option("Data", _ALL, "SIZE", v.rectangle, "Crop the centre, after any resize.")] = None
+    layout: Annotated[str | None, Option("Data", _ALL, "nchw|nhwc", v.choice("layout", ("nchw", "nhwc")),
+        "For arrays of ambiguous shape.")] = None
+    bit_depth: Annotated[int | None, Option("Data", _ALL, "N", v.whole(1, 16),
+        "For pixels whose white is not evident, such as 12 bits.")] = None
+    label_column: Annotated[str | None, Option("Data", _ALL, "NAME", v.key,
+        "For a CSV or Parquet file whose labels have another title.")] = None
 
-    "methods": Option("Training", _TRAINERS, "LIST", v.each(v.choice("method", METHODS)),
-        "Default: baseline,cusp,dirichlet."),
-    "backbone": Option("Training", _TRAINERS, "NAME", v.choice("backbone", BACKBONES),
-        "preact-resnet18 (default), lenet, vgg or vgg-large."),
-    "width": Option("Training", _TRAINERS, "N", v.whole(1, 256),
-        "PreActResNet18's base width. Default: 64; 16 on the sample."),
-    "epochs": Option("Training", _TRAINERS, "N", v.whole(1, 10_000), "Default: 30; 5 on the sample."),
-    "learning_rate": Option("Training", _TRAINERS, "RATE", v.number(1e-7, 1), "AdamW's peak rate. Default: 0.003."),
-    "train_batch_size": Option("Training", "attack experiment", "N", v.whole(2, 65_536), "Default: 128."),
-    "shift": Option("Training", _TRAINERS, "PIXELS", v.whole(0, 64), "Augment by shifts up to this. Default: 1."),
-    "flip": Option("Training", _TRAINERS, "", v.flag, "Augment by mirroring. Not for digits."),
-    "patterns": Option("Training", _TRAINERS, "FAMILY", v.each(v.text),
-        "CUSP's patterns: digits (default), names, orthogonal, random, separated, qr, or a folder of pictures."),
-    "pattern_size": Option("Training", _TRAINERS, "SIZE", v.pattern_size, "Default: 16x16; names 16x32; qr 21x21."),
-    "dirichlet_anchor": Option("Training", _TRAINERS, "WEIGHT", v.number(0, 10),
-        "Cross-entropy kept beside the Dirichlet loss. Default: 0.3; 0 is the published loss."),
-    "adversarial_training": Option("Training", _TRAINERS, "EPS", v.number(0, 1000),
-        "Train on PGD attacks of this size."),
-    "dissolve": Option("Training", "attack train", "", v.flag,
-        "With --adversarial-training: learn to be uncertain on attacked images, instead of right."),
+    methods: Annotated[tuple[str, ...] | None, Option("Training", _TRAINERS, "LIST",
+        v.each(v.choice("method", METHODS)), "Default: baseline,cusp,dirichlet.")] = None
+    backbone: Annotated[str | None, Option("Training", _TRAINERS, "NAME", v.choice("backbone", BACKBONES),
+        "preact-resnet18 (default), lenet, vgg or vgg-large.")] = None
+    width: Annotated[int | None, Option("Training", _TRAINERS, "N", v.whole(1, 256),
+        "PreActResNet18's base width. Default: 64; 16 on the sample.")] = None
+    epochs: Annotated[int | None, Option("Training", _TRAINERS, "N", v.whole(1, 10_000),
+        "Default: 30; 5 on the sample.")] = None
+    learning_rate: Annotated[float | None, Option("Training", _TRAINERS, "RATE", v.number(1e-7, 1),
+        "AdamW's peak rate. Default: 0.003.")] = None
+    train_batch_size: Annotated[int | None, Option("Training", "attack experiment", "N", v.whole(2, 65_536),
+        "Default: 128.")] = None
+    shift: Annotated[int | None, Option("Training", _TRAINERS, "PIXELS", v.whole(0, 64),
+        "Augment by shifts up to this. Default: 1.")] = None
+    flip: Annotated[bool | None, Option("Training", _TRAINERS, "", v.flag,
+        "Augment by mirroring. Not for digits.")] = None
+    patterns: Annotated[tuple[str, ...] | None, Option("Training", _TRAINERS, "FAMILY", v.each(v.text),
+        "CUSP's patterns: digits (default), names, orthogonal, random, separated, qr, or a folder of pictures.")] = None
+    pattern_size: Annotated[Size | None, Option("Training", _TRAINERS, "SIZE", v.pattern_size,
+        "Default: 16x16; names 16x32; qr 21x21.")] = None
+    dirichlet_anchor: Annotated[float | None, Option("Training", _TRAINERS, "WEIGHT", v.number(0, 10),
+        "Cross-entropy kept beside the Dirichlet loss. Default: 0.3; 0 is the published loss.")] = None
+    adversarial_training: Annotated[float | None, Option("Training", _TRAINERS, "EPS", v.number(0, 1000),
+        "Train on PGD attacks of this size.")] = None
+    dissolve: Annotated[bool | None, Option("Training", "attack train", "", v.flag,
+        "With --adversarial-training: learn to be uncertain on attacked images, instead of right.")] = None
 
-    "seeds": Option("Experiments", "experiment", "N", v.whole(1, 100),
-        "Repeat with this many training seeds. Default: 1."),
-    "rates": Option("Experiments", "experiment", "LIST", v.each(v.share), "label-flip: shares to flip. Default: 0.3."),
-    "pairs": Option("Experiments", "experiment", "LIST", v.each(v.pair), "label-flip: classes, such as 1:7,4:9,3:8."),
-    "other": Option("Experiments", "experiment", "DATA", v.text,
-        "ood: another data set. Default: five held-out classes."),
+    experiment: Annotated[str | None, Option("Experiments", "experiment", "",
+        v.choice("experiment", EXPERIMENT_OPTIONS), "")] = None
+    seeds: Annotated[int | None, Option("Experiments", "experiment", "N", v.whole(1, 100),
+        "Repeat with this many training seeds. Default: 1.")] = None
+    rates: Annotated[tuple[float, ...] | None, Option("Experiments", "experiment", "LIST", v.each(v.share),
+        "label-flip: shares to flip. Default: 0.3.")] = None
+    pairs: Annotated[tuple[tuple[str, str], ...] | None, Option("Experiments", "experiment", "LIST", v.each(v.pair),
+        "label-flip: classes, such as 1:7,4:9,3:8.")] = None
+    other: Annotated[str | None, Option("Experiments", "experiment", "DATA", v.text,
+        "ood: another data set. Default: five held-out classes.")] = None
 
-    "fail_under": Option("Gates (exit status 1)", _SWEEPS, "SHARE", v.share,
-        "Fail if worst-case accuracy is below this. Inconclusive if the attack may not have worked."),
-    "max_undetected": Option("Gates (exit status 1)", _SWEEPS, "SHARE", v.share,
-        "Fail if more than this share of images can be made wrong without an alarm."),
+    fail_under: Annotated[float | None, Option(_GATES, _SWEEPS, "SHARE", v.share,
+        "Fail if worst-case accuracy is below this. Inconclusive if the attack may not have worked.")] = None
+    max_undetected: Annotated[float | None, Option(_GATES, _SWEEPS, "SHARE", v.share,
+        "Fail if more than this share of images can be made wrong without an alarm.")] = None
 
-    "out": Option("Run", _ALL, "FOLDER", v.text,
-        "Default: a new folder under reports/. Repeat a command to resume it."),
-    "config": Option("Run", _ALL, "FILE", v.text, "A TOML file of options. The command line overrides it."),
-    "evidence": Option("Run", "review", "N", v.whole(0, 100_000),
-        "The most adversarial PNGs for a model. Default: 200."),
-    "seed": Option("Run", _ALL, "N", v.whole(0, 2**32 - 1), "Default: 0."),
-    "device": Option("Run", _ALL, "DEVICE", v.text, "cpu, cuda, cuda:1 or mps. Default: the best one present."),
-    "batch_size": Option("Run", _ALL, "N", v.whole(1, 65_536),
-        "Images in one pass. Default: by image size and device."),
-}
-# fmt: on
+    out: Annotated[str | None, Option("Run", _ALL, "FOLDER", v.key,
+        "Default: a new folder under reports/. Repeat a command to resume it.")] = None
+    config: Annotated[str | None, Option("Run", _ALL, "FILE", v.text,
+        "A TOML file of options. The command line overrides it.")] = None
+    save_images: Annotated[bool | None, Option("Run", _SWEEPS, "", v.flag,
+        "Keep every attacked image, as float32 .npy files under images/.")] = None
+    progress: Annotated[bool | None, Option("Run", "", "", v.flag, "")] = None
+    evidence: Annotated[int | None, Option("Run", "review", "N", v.whole(0, 2**32 - 1),
+        "The most adversarial PNGs for a model. Default: 200.")] = None
+    seed: Annotated[int | None, Option("Run", _ALL, "N", v.whole(0, 2**32 - 1), "Default: 0.")] = None
+    device: Annotated[str | None, Option("Run", _ALL, "DEVICE", v.key,
+        "cpu, cuda, cuda:1 or mps. Default: the best one present.")] = None
+    batch_size: Annotated[int | None, Option("Run", _ALL, "N", v.whole(1, 100_000),
+        "Images in one pass. Default: by image size and device.")] = None
+    # fmt: on
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _parsed(cls, value: Any, info: ValidationInfo) -> Any:
+        option = OPTIONS[name := str(info.field_name)]
+        needed = [info.data[option.needs]] if option.needs and info.data.get(option.needs) else []
+        try:
+            return option.parse(value, *needed)
+        except InputError:
+            raise
+        except ValueError as error:
+            shown = " ".join(map(str, value)) if isinstance(value, list) else value
+            raise InputError(f"{flag_of(name)} {shown} is not valid. Give {error}.") from error
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any], known: Iterable[str]) -> "Options":
+        given = {name: value for name, value in given.items() if value is not None}
+        for name in given.keys() - set(known):
+            raise unknown_name("option", name, known)
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = first.get("ctx", {}).get("error", f"{flag_of(str(first['loc'][0]))} is not valid. {first['msg']}.")
+            raise InputError(str(cause)) from None
+
+    def given(self, *names: str) -> dict[str, Any]:
+        """Of these options, or of all, the ones that the user gave."""
+        return {name: value for name, value in self if name in self.model_fields_set and (name in names or not names)}
+
+    def fields_of(self, settings: Any) -> dict[str, Any]:
+        """Those given that have the name of one of this dataclass's fields."""
+        return self.given(*settings.__dataclass_fields__)
+
+
+OPTIONS: dict[str, Option] = {name: field.metadata[0] for name, field in Options.model_fields.items()}
 
 
 def options_of(command: str) -> dict[str, Option]:
     return {name: option for name, option in OPTIONS.items() if command in option.commands.split()}
 
 
-def resolve(command: str, typed: Mapping[str, Any]) -> Options:
-    given = {name: value for name, value in typed.items() if value is not None and value is not False and value != []}
-    if "config" in given:
-        given = read_config(Path(given.pop("config")).expanduser(), command) | given
-    options: Options = {}
-    for name, value in sorted(given.items(), key=lambda item: item[0] != "encoding"):
-        parser = OPTIONS[name].parse if name in OPTIONS else lambda same: same
-        if name == "classes" and "encoding" in options:
-            parser = partial(v.class_names, encoding=options["encoding"])
-        options[name] = v.parsed(name, value, parser)
-    return options
-
-
-def read_config(path: Path, command: str) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > _MAX_CONFIG_BYTES:
-            raise InputError(f"{path} is over 1 MiB, too large to be a file of options. Check the path.")
-        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
-        raise InputError(
-            f'{path} cannot be read ({first_line(error)}). Give a UTF-8 TOML file with lines such as eps = "8/255".'
-        ) from error
-    known = [name.replace("_", "-") for name in options_of(command) if name not in ("config", "trust_model")]
-    for key in content:
-        if key.replace("_", "-") not in [*known, *["experiment"] * (command == "experiment")]:
-            raise unknown_name(f"option of '{command}' in {path}:", key, known)
-    options = {key.replace("-", "_"): value for key, value in content.items()}
-    # mean = [0.5, 0.4, 0.3] is one model's channels, not three models.
-    return options | {name: [options[name]] for name in ("mean", "std") if _is_numbers(options.get(name))}
-
-
-def _is_numbers(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, int | float) for item in value)
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

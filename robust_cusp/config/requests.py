@@ -1,124 +1,119 @@
-"""From parsed options to checked settings, before anything heavy is imported."""
+"""From options to the settings of a run, with the checks that span several options."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-from robust_cusp.config.options import OPTIONS, Options, resolve
-from robust_cusp.errors import InputError, unknown_name
-from robust_cusp.evaluation.settings import METHODS, SCORE_METHODS, SweepSettings
-from robust_cusp.models.networks.recipe import Recipe
-from robust_cusp.threats.epsilon import parse_eps
+from robust_cusp.attacks.registry import ATTACKS, DEFAULT_ATTACKS, REPLAY, REVIEW_ATTACKS, WORST_CASE
+from robust_cusp.config.files import read_config
+from robust_cusp.config.options import EXPERIMENT_OPTIONS, OPTIONS, Options, flag_of, options_of
+from robust_cusp.errors import InputError
+from robust_cusp.evaluation.settings import SweepSettings
+from robust_cusp.models.networks.recipe import METHODS, Recipe
+from robust_cusp.scores.names import SCORE_METHODS
+from robust_cusp.threats.registry import DEFAULT_THREAT, THREATS
 
 QUICK_WIDTH, QUICK_EPOCHS, QUICK_SAMPLES = 16, 5, 500
-EXPERIMENT_OPTIONS = {
-    "label-flip": ("rates", "pairs"),
-    "ood": ("other",),
-    "failure": (),
-    "corruption": (),
-    "hardening": ("eps", "points", "effort"),
-}
+
+
+def read_request(command: str, given: Mapping[str, Any]) -> Options:
+    """The options of a command, checked. Those in its file of options fill in for any not given."""
+    if given.get("config"):
+        typed = {name: value for name, value in given.items() if value is not None and name != "config"}
+        given = read_config(Path(given["config"]).expanduser(), command) | typed
+    options = Options.read(given, [*options_of(command), "progress"])
+    if command == "experiment":
+        _check_experiment(options)
+    elif command != "train":
+        sweep_settings(options, review=command == "review")
+    base_recipe(options, command)
+    return options
 
 
 def sample_count(options: Options, default: int | None) -> int | None:
-    count = options.get("samples", default)
-    return None if count == "all" else count
+    return None if isinstance(options.samples, str) else options.samples or default
 
 
 def sweep_settings(options: Options, review: bool) -> SweepSettings:
-    if "eps" not in options:
+    if options.eps is None:
         raise InputError(
             f"--eps is missing. Give the attack's size, such as --eps {'8/255' if review else '0.01:0.3'}."
         )
-    panel = "Training" if "model" in options else "Your model"
-    if review and "model" not in options:
+    _check_models(options, review)
+    built_in = tuple(name for name, given in (options.scores or {}).items() if given == name)
+    samples = sample_count(options, QUICK_SAMPLES if options.data is None else None)
+    own: dict[str, Any] = {"review": review, "scores": built_in, "samples": samples, "attacks": ()}
+    settings = SweepSettings(**options.fields_of(SweepSettings) | own)
+    if settings.is_gated and max(settings.eps) == 0:
+        raise InputError("A gate needs an attack, and epsilon 0 allows none. Give an --eps above 0, such as 8/255.")
+    attacks = _attacks(options, settings)
+    threats = [ATTACKS[name].threat_in(settings.norm) if name in ATTACKS else settings.norm for name in attacks]
+    for threat in dict.fromkeys(threats):
+        THREATS[threat].check(max(settings.eps))
+    # fgm alone is an L2 run.
+    return replace(settings, attacks=attacks, norm=settings.norm if settings.norm in threats else threats[0])
+
+
+def _attacks(options: Options, settings: SweepSettings) -> tuple[str, ...]:
+    def fits(name: str) -> bool:
+        threat = ATTACKS[name].threat_in(settings.norm)
+        return threat == settings.norm or max(settings.eps) <= THREATS[threat].largest_eps
+
+    attacks = list(options.attacks or ([] if settings.review else filter(fits, DEFAULT_ATTACKS)))
+    if options.replay is not None:
+        attacks.append(REPLAY)
+    elif REPLAY in attacks:
+        raise InputError("The attack replay needs its images. Add --replay FILE.")
+    # A gate may only rest on the strongest attacks.
+    if settings.review or settings.max_undetected is not None:
+        attacks += REVIEW_ATTACKS
+    return tuple(dict.fromkeys(attacks + [WORST_CASE] * settings.is_gated))
+
+
+def _check_models(options: Options, review: bool) -> None:
+    if review and not options.model:
         raise InputError("--model is missing. Give the model to review, such as --model net.py:build --weights net.pt.")
-    for name in options.keys() - {"min_clean_accuracy"}:
-        if OPTIONS[name].panel == panel:
-            cause = "is for training, but --model gives trained models" if "model" in options else "needs --model"
+    for name in options.given():
+        if options.model and OPTIONS[name].panel == "Training":
             raise InputError(
-                f"--{name.replace('_', '-')} {cause}. Leave it out, or {'drop' if 'model' in options else 'add'} "
-                "--model."
+                f"{flag_of(name)} is for training, but --model gives trained models. Leave it out, or drop --model."
             )
-    scores = tuple(name for name in options.get("scores", ()) if ":" not in name)
-    for name in scores if "model" not in options else ():
+        if not options.model and OPTIONS[name].panel == "Your model" and name != "min_clean_accuracy":
+            raise InputError(f"{flag_of(name)} needs --model. Leave it out, or add --model.")
+    for name in () if options.model else options.scores or ():
         able = SCORE_METHODS.get(name, METHODS)
-        if not set(able) & set(options.get("methods", METHODS)):
+        if not set(able) & set(options.methods or METHODS):
             raise InputError(f"The score {name} needs a {able[0]} model. Add {able[0]} to --methods.")
-    same = (
-        "attacks",
-        "norm",
-        "steps",
-        "effort",
-        "seed",
-        "min_clean_accuracy",
-        "evidence",
-        "fail_under",
-        "max_undetected",
-        "attack_settings",
-    )
-    return SweepSettings(
-        parse_eps(options["eps"], options.get("points")),
-        review=review,
-        scores=scores,
-        samples=sample_count(options, None if "data" in options else QUICK_SAMPLES),
-        **{name: options[name] for name in same if name in options},
-    )
 
 
-def base_recipe(options: Options, several_patterns: bool = False) -> Recipe:
-    same = (
-        "backbone",
-        "width",
-        "epochs",
-        "seed",
-        "learning_rate",
-        "shift",
-        "flip",
-        "pattern_size",
-        "dirichlet_anchor",
-        "dissolve",
-    )
-    fields = {} if "data" in options else {"width": QUICK_WIDTH, "epochs": QUICK_EPOCHS}
-    fields |= {name: options[name] for name in same if name in options}
-    recipe = Recipe(**fields)  # type: ignore[arg-type]
-    if len(options.get("patterns", ())) > 1 and not several_patterns:
+def base_recipe(options: Options, command: str) -> Recipe:
+    if len(options.patterns or ()) > 1 and options.experiment != "ood":
         raise InputError("--patterns takes one family here; only 'experiment ood' compares several.")
-    eps, norm = options.get("adversarial_training", 0.0), options.get("norm", "linf")
-    if eps > 1 and norm == "linf":
-        raise InputError(
-            f"--adversarial-training {eps:g} is more than the whole pixel range: did you mean {eps:g}/255?"
-        )
-    if recipe.dissolve and not eps:
+    batch_size = options.batch_size if command == "train" else options.train_batch_size
+    if batch_size == 1:
+        raise InputError("Batch norm cannot train on one image at a time. Give --batch-size 2 or more.")
+    eps, norm = options.adversarial_training or 0.0, options.norm or DEFAULT_THREAT
+    THREATS[norm].check(eps, "--adversarial-training")
+    if options.dissolve and not eps:
         raise InputError("--dissolve needs attacked images to learn from. Add --adversarial-training EPS.")
-    return replace(
-        recipe,
-        patterns=options.get("patterns", [recipe.patterns])[0],
-        batch_size=options.get("train_batch_size", recipe.batch_size),
-        adversarial_eps=eps,
-        norm=norm if eps else recipe.norm,
-    )
+    quick: dict[str, Any] = {"width": QUICK_WIDTH, "epochs": QUICK_EPOCHS} if options.data is None else {}
+    own: dict[str, Any] = {
+        "patterns": (options.patterns or [Recipe.patterns])[0],
+        "batch_size": batch_size or Recipe.batch_size,
+    }
+    own |= {"adversarial_eps": eps, "norm": norm if eps else Recipe.norm}
+    return Recipe(**quick | options.fields_of(Recipe) | own)
 
 
-def experiment_request(name: str, typed: Options) -> tuple[str, Options, Recipe]:
-    """`name` is an experiment, or a TOML recipe that names one."""
-    if name.lower().endswith(".toml"):
-        if typed.get("config"):
-            raise InputError(f"{name} is already a file of options. Leave --config out.")
-        typed = typed | {"config": name}
-    options = resolve("experiment", typed)
-    named = str(options.pop("experiment", ""))
-    if name.lower().endswith(".toml") and not named:
+def _check_experiment(options: Options) -> None:
+    if options.experiment is None:
         raise InputError(
-            f'{name} names no experiment. Add a line such as experiment = "ood", or use it with attack --config.'
+            'The file names no experiment. Add a line such as experiment = "ood", or use it with attack --config.'
         )
-    name = named if name.lower().endswith(".toml") else name
-    if name not in EXPERIMENT_OPTIONS:
-        raise unknown_name("experiment", name, EXPERIMENT_OPTIONS)
-    for other, keys in EXPERIMENT_OPTIONS.items():
-        for key in options.keys() & keys if other != name else ():
-            raise InputError(f"--{key} belongs to the experiment {other}, not {name}. Leave it out.")
-    if not any(options.get("rates", [True])):
+    for other, names in EXPERIMENT_OPTIONS.items():
+        for name in options.given().keys() & names if other != options.experiment else ():
+            raise InputError(f"--{name} belongs to the experiment {other}, not {options.experiment}. Leave it out.")
+    if not any(options.rates or [True]):
         raise InputError("--rates flips nothing. Give a share above 0, such as 0.3.")
-    if "eps" in options:
-        options["eps"] = parse_eps(options["eps"], options.get("points"))
-        SweepSettings(options["eps"], ("pgd",), norm=options.get("norm", "linf"))  # checks them against the norm
-    return name, options, base_recipe(options, several_patterns=name == "ood")
+    THREATS[options.norm or DEFAULT_THREAT].check(max(options.eps or [0]))

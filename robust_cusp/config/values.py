@@ -1,30 +1,28 @@
 """Option values, from the command line, a TOML file or Python. A parser's ValueError names the form it expects."""
 
 import codecs
+import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from robust_cusp.attacks.registry import ATTACKS, CLEAN, EIGHT_BIT, REPLAY, TRANSFER, attack_named
 from robust_cusp.data.class_lists import listed_classes
 from robust_cusp.errors import InputError, unknown_name
-from robust_cusp.evaluation.settings import SCORES
 from robust_cusp.runtime.storage import read_text
+from robust_cusp.scores.names import SCORES
 from robust_cusp.threats.epsilon import parse_number
 
-Parser = Callable[[Any], Any]
+Parser = Callable[..., Any]
+# A score's name heads a column beside these.
+_SAMPLE_COLUMNS = (
+    "model", "attack", "norm", "eps", "index", "label", "prediction", "perturbation", "target_score", "breaking_eps",
+    "broken_by",
+)  # fmt: skip
 _MAX_CLASSES_BYTES = 2**24
-
-
-def parsed(name: str, value: Any, parser: Parser) -> Any:
-    try:
-        return parser(value)
-    except InputError:
-        raise
-    except ValueError as error:
-        shown = " ".join(map(str, value)) if isinstance(value, list) else value
-        raise InputError(f"--{name.replace('_', '-')} {shown} is not valid. Give {error}.") from error
 
 
 def whole(least: int, most: int) -> Parser:
@@ -86,13 +84,27 @@ def text(value: Any) -> str:
     return value
 
 
+def source(value: Any) -> Any:
+    """A name or a path; from Python, also the thing itself."""
+    return text(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
+
+
 def flag(value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError("true or false")
     return value
 
 
-def channel_values(value: Any) -> tuple[float, ...]:
+def channels_of_each(value: Any) -> tuple[tuple[float, ...], ...]:
+    """[0.5, 0.4, 0.3] is one model's channels, not three models."""
+    if hasattr(value, "flatten"):
+        value = value.flatten().tolist()
+    if isinstance(value, list | tuple) and not any(isinstance(item, str | list | tuple) for item in value):
+        return (tuple(map(float, value)),)
+    return repeated(_channel_values)(value)
+
+
+def _channel_values(value: Any) -> tuple[float, ...]:
     """Takes 0.5, 0.4,0.5,0.6 or a pasted tuple. "none" leaves one of several models as it is."""
     if str(value).lower() == "none":
         return ()
@@ -131,13 +143,53 @@ def samples(value: Any) -> int | str:
         raise ValueError("a number of images, or 'all'") from None
 
 
-def score(value: str) -> str:
-    return value if ":" in value else choice("score", (*SCORES, "all"))(value)
+def attacks(value: Any) -> dict[str, Any]:
+    """What was given for each, by the name that its rows will carry."""
+
+    def registered(typed: str) -> str | None:
+        return None if ".py:" in typed else REPLAY if typed.lower() == REPLAY else attack_named(typed).name
+
+    return _by_name("attack", value, registered, [*ATTACKS, CLEAN, EIGHT_BIT, TRANSFER, REPLAY])
+
+
+def scores(value: Any) -> dict[str, Any]:
+    def registered(typed: str) -> str | None:
+        return None if ":" in typed else choice("score", (*SCORES, "all"))(typed)
+
+    return _by_name("score", value, registered, [*SCORES, *_SAMPLE_COLUMNS, "all"])
+
+
+def _by_name(kind: str, value: Any, registered: Callable[[str], str | None], taken: list[str]) -> dict[str, Any]:
+    """A built-in one stands for itself. One of the user's is a function, or its FILE.py:FUNCTION."""
+    if isinstance(value, str) and not (value := items(value)):
+        raise ValueError("one or more names, separated by commas")
+    listed = value if isinstance(value, Iterable) and not callable(value) else [value]
+    found: dict[str, Any] = {}
+    for key, given in value.items() if isinstance(value, Mapping) else ((None, one) for one in listed):
+        if not (isinstance(given, str) or callable(given)):
+            raise ValueError("names or functions")
+        if isinstance(given, str) and (known := registered(given := given.strip())):
+            found[known] = known
+            continue
+        name = str(key or (given.rpartition(":")[2] if isinstance(given, str) else function_name(given)))
+        others = [other.lower() for other in (*taken, *found) if found.get(other) != given]
+        if name.lower() in others or name.endswith("_threshold") or not re.fullmatch(r"\w[\w.-]{0,99}", name):
+            raise InputError(
+                f"Your {kind} cannot be called {name!r}. Give it a name of its own, of letters and digits"
+                + ("." if isinstance(given, str) else f", as in {kind}s={{'mine': function}}.")
+            )
+        found[name] = given
+    return found
+
+
+def function_name(function: Any) -> str:
+    function = function.func if isinstance(function, partial) else function
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
 def class_names(value: Any, encoding: str = "utf-8-sig") -> tuple[str, ...]:
     """A comma list, or a file."""
-    names = items(value)
+    names = items(list(value) if isinstance(value, Iterable) and not isinstance(value, str) else value)
     if len(names) == 1:
         if not (path := Path(names[0]).expanduser()).is_file() or path.stat().st_size > _MAX_CLASSES_BYTES:
             raise InputError(
@@ -172,6 +224,9 @@ def pair(value: str) -> tuple[str, str]:
 
 
 def tables(value: Any) -> dict[str, dict[str, Any]]:
-    if not isinstance(value, dict) or not all(isinstance(table, dict) for table in value.values()):
+    if not isinstance(value, Mapping) or not all(isinstance(table, Mapping) for table in value.values()):
         raise ValueError('tables such as [attack-settings."art:DeepFool"]')
-    return value
+    for name in value:
+        if not attack_named(name).is_library:
+            raise InputError(f"attack-settings are for library attacks, not {name}. Use --steps or --effort.")
+    return {attack_named(name).name: dict(table) for name, table in value.items()}

@@ -28,12 +28,14 @@ _LABEL_BYTES, _NAME_BYTES = MAX_RESIDENT_BYTES // 4, 2**26
 
 
 def read_npz(path: Path, options: DataOptions) -> Dataset:
-    with _readable(path), open_zip(path) as archive:
+    with readable_arrays(path), open_zip(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
 
         def unpack(key: str, limit: int) -> DiskArray:
             with archive.open(f"{key}.npy") as member:
-                return _unpack(member, archive.getinfo(member.name).file_size, f"The array {key} in {path}", limit)
+                return unpacked_array(
+                    member, archive.getinfo(member.name).file_size, f"The array {key} in {path}", limit
+                )
 
         pairs = {WHOLE: ("arr_0", "arr_1")} if keys == ["arr_0", "arr_1"] else paired_names(keys)
         if not pairs:
@@ -57,8 +59,8 @@ def read_npy(path: Path, options: DataOptions) -> Dataset:
         )
 
     def unpack(key: str, limit: int) -> DiskArray:
-        with _readable(files[key]), files[key].open("rb") as file:
-            return _unpack(file, files[key].stat().st_size, str(files[key]), limit)
+        with readable_arrays(files[key]), files[key].open("rb") as file:
+            return unpacked_array(file, files[key].stat().st_size, str(files[key]), limit)
 
     return _dataset(path.resolve().name, str(path), pairs, list(files), unpack, options)
 
@@ -110,7 +112,7 @@ def _dataset(
 
 
 @contextmanager
-def _readable(path: Path) -> Iterator[None]:
+def readable_arrays(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -121,7 +123,7 @@ def _readable(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _unpack(file: IO[bytes], length: int, origin: str, limit: int) -> DiskArray:
+def unpacked_array(file: IO[bytes], length: int, origin: str, limit: int) -> DiskArray:
     """Stream one array to a temporary file, once its header has shown that it is within the limits."""
     npy = np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0

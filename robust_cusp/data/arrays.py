@@ -34,7 +34,7 @@ class ArrayImages:
         self._axes = _axes_to_nchw(array.shape, origin, options.layout)
         padded = array.shape if len(array.shape) == 4 else (*array.shape, 1)
         channels, height, width = (padded[axis] for axis in self._axes[1:])
-        self.shape = (channels, height, width)
+        self.count, self.shape = array.shape[0], (channels, height, width)
         check_image_count(array.shape[0], origin)
         rows = max(1, VALUES_PER_READ // math.prod(self.shape))
         parts = (array[start : start + rows] for start in range(0, array.shape[0], rows))

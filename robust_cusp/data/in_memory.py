@@ -51,11 +51,11 @@ def _is_images(values: Any) -> bool:
     return hasattr(values, "shape") or (isinstance(values, list) and len(values) > 2)
 
 
-def _array(values: Any) -> np.ndarray:
+def as_array(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         return (values.float() if values.dtype == torch.bfloat16 else values).detach().cpu().numpy()
     if isinstance(values, list) and values and isinstance(values[0], Image.Image | torch.Tensor):
-        values = [_array(value) for value in values]
+        values = [as_array(value) for value in values]
     try:
         return np.asarray(as_seen(values) if isinstance(values, Image.Image) else values)
     except ValueError as error:
@@ -76,7 +76,7 @@ def _pair(item: Any, options: DataOptions) -> tuple[np.ndarray, np.ndarray]:
         item = [item[key] for key in keys]
     if not isinstance(item, tuple | list) or len(item) < 2:
         raise InputError(f"The data yields a {type(item).__name__}. {_FORMS}")
-    return _array(item[0]), _array(item[1])
+    return as_array(item[0]), as_array(item[1])
 
 
 def _spooled(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[DiskArray, np.ndarray]:

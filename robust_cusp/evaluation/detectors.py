@@ -27,22 +27,22 @@ class DetectorVerdict:
 def adaptive_rows(sweep: Sweep, model: str, score: str) -> pd.DataFrame:
     """By epsilon. For a score that was not the target, the attack on the model's own score sets a limit on its
     worth."""
-    alarms, facts = sweep.alarms, sweep.models[model]
-    if score in facts["targets"] or not facts["targets"]:
+    alarms, record = sweep.alarms, sweep.models[model]
+    if score in record.targets or not record.targets:
         return alarms[(alarms["model"] == model) & (alarms["attack"] == "adaptive") & (alarms["score"] == score)]
     samples = sweep.samples
-    attacked = samples[(samples["model"] == model) & samples["target_score"].isin(facts["targets"][:1])]
+    attacked = samples[(samples["model"] == model) & samples["target_score"].isin(record.targets[:1])]
     return pd.DataFrame({"eps": eps} | sweep.detection_of(model, rows, score) for eps, rows in attacked.groupby("eps"))
 
 
 def detector_verdict(sweep: Sweep, model: str, score: str) -> DetectorVerdict:
-    aimed, rows = score in sweep.models[model]["targets"], adaptive_rows(sweep, model, score)
+    aimed, rows = score in sweep.models[model].targets, adaptive_rows(sweep, model, score)
     rows = rows[rows["n_adversarial"] > 0]
     if len(beaten := rows[rows["tpr_at_5fpr_high"] < RELIABLE_CATCH]):
         return DetectorVerdict(model, score, "no", aimed, _least_caught(beaten))
     if not aimed:
         return DetectorVerdict(model, score, "not tested", aimed)
-    doubts = sweep.doubts(model, score)
+    doubts = sweep.models[model].doubts(score)
     if rows.empty:
         return DetectorVerdict(model, score, "undecided", aimed, None, doubts)
     holds = min(rows["tpr_at_5fpr"].min(), rows.iloc[-1]["tpr_at_5fpr_low"]) >= RELIABLE_CATCH and not doubts

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from robust_cusp.attacks.checks.kinds import Check
+from robust_cusp.attacks.registry import ADAPTIVE, TRANSFER, stops_at_boundary
 from robust_cusp.evaluation.metrics import auroc, holm, paired_p_value, share
-from robust_cusp.evaluation.settings import STOP_AT_THE_BOUNDARY, TRANSFER
+from robust_cusp.evaluation.records import Evidence, ModelRecord, StudyRecord, SweepRecord
+from robust_cusp.evaluation.saved_images import ImageFolder
+from robust_cusp.evaluation.settings import SweepSettings
 
 KEYS = ["model", "attack", "norm", "eps"]
 SUMMARY_COLUMNS = [*KEYS, "n", "accuracy", "accuracy_low", "accuracy_high", "accuracy_drop"]
 DETECTION_COLUMNS = [*KEYS, "score", "n_adversarial", "auroc", "tpr_at_5fpr", "undetected_error"]
-EVIDENCE_COLUMNS = ["file", "index", "eps", "label", "prediction", "model"]
 _BOUNDED_DETECTION = ("tpr_at_5fpr", "undetected_error", "false_alarms")
 
 
@@ -33,44 +34,26 @@ def is_flagged(rows: pd.DataFrame, score: str) -> pd.Series:
 
 @dataclass
 class Sweep:
-    record: dict[str, Any]
-    """What `run.json` holds."""
+    record: SweepRecord
     samples: pd.DataFrame
     gallery: dict[str, np.ndarray]
-    evidence: list[dict[str, Any]] = field(default_factory=list)
-    """The rows of `evidence/index.csv`, each with its file's bytes under "png"."""
+    evidence: list[Evidence] = field(default_factory=list)
     probes: dict[str, np.ndarray] = field(default_factory=dict)
     """A few images and what each model made of them, by which it can be recognised."""
+    images: ImageFolder | None = None
 
     @property
-    def settings(self) -> dict[str, Any]:
-        return self.record["settings"]
+    def settings(self) -> SweepSettings:
+        return self.record.settings
 
     @cached_property
-    def models(self) -> dict[str, dict[str, Any]]:
-        return {model["name"]: model for model in self.record["models"]}
+    def models(self) -> dict[str, ModelRecord]:
+        return {model.name: model for model in self.record.models}
 
     @cached_property
     def clean(self) -> dict[str, pd.DataFrame]:
         rows = self.samples[self.samples["attack"] == "clean"]
         return {name: rows[rows["model"] == name].set_index("index") for name in self.models}
-
-    @cached_property
-    def checks(self) -> dict[str, list[Check]]:
-        return {name: [Check(**check) for check in facts["checks"]] for name, facts in self.models.items()}
-
-    def doubts(self, model: str, *scores: str) -> tuple[Check, ...]:
-        """The failed checks, on the model or on these scores, that nothing cured."""
-        return tuple(check for check in self.checks[model] if check.in_doubt and check.score in (None, *scores))
-
-    def errors_trained_on(self, model: str) -> dict[str, int]:
-        """For each of the model's confidence networks."""
-        facts = self.models[model]
-        counts = {
-            "dirichlet-tcp": (facts["training"] or {}).get("confidence_errors"),
-            "ce-tcp": facts.get("ce_tcp_errors"),
-        }
-        return {score: count for score, count in counts.items() if count is not None}
 
     def rows(self, model: str, attack: str, eps: float) -> pd.DataFrame:
         samples = self.samples
@@ -106,9 +89,9 @@ class Sweep:
         """`detection.csv`, with intervals and the measured false-alarm rate as well."""
         table = []
         for key, rows in self._cells():
-            if key["attack"] != "clean" and key["attack"] not in STOP_AT_THE_BOUNDARY:
-                aimed = key["attack"] == "adaptive"
-                for score in self.models[key["model"]]["targets" if aimed else "scores"]:
+            if key["attack"] != "clean" and not stops_at_boundary(key["attack"]):
+                aimed, model = key["attack"] == ADAPTIVE, self.models[key["model"]]
+                for score in model.targets if aimed else model.scores:
                     attacked = rows[rows["target_score"] == score] if aimed else rows
                     table.append(key | {"score": score} | self.detection_of(key["model"], attacked, score))
         bounds = [f"{name}_{end}" for name in _BOUNDED_DETECTION for end in ("low", "high")]
@@ -152,7 +135,7 @@ class Sweep:
 
     @property
     def norm(self) -> str:
-        return self.settings["norm"]
+        return self.settings.norm
 
     @cached_property
     def envelope(self) -> pd.DataFrame:
@@ -160,7 +143,7 @@ class Sweep:
         return pd.DataFrame(
             {"model": model, "eps": eps} | with_interval("accuracy", ~(rows["breaking_eps"] <= eps))
             for model, rows in self.breaks.groupby("model", sort=False, observed=True)
-            for eps in self.settings["eps"]
+            for eps in self.settings.eps
         )
 
     @cached_property
@@ -185,7 +168,7 @@ class Sweep:
             | {"auroc": auroc(rows[score].to_numpy()[wrong], rows[score].to_numpy()[~wrong])}
             for model, rows in self.clean.items()
             for wrong in [is_wrong(rows).to_numpy()]
-            for score in self.models[model]["scores"]
+            for score in self.models[model].scores
         )
 
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -206,7 +189,7 @@ class Sweep:
 class Study:
     """An experiment's outcome."""
 
-    record: dict[str, Any]
+    record: StudyRecord
     results: dict[str, pd.DataFrame]
     gallery: dict[str, np.ndarray] = field(default_factory=dict)
     sweeps: list[Sweep] = field(default_factory=list)

@@ -6,6 +6,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import fields
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -16,38 +17,39 @@ from filelock import FileLock, Timeout
 
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.evaluation.migrations import from_format_1
-from robust_cusp.evaluation.results import EVIDENCE_COLUMNS, Study, Sweep
+from robust_cusp.evaluation.records import FORMAT_VERSION, Evidence, RunRecord, StudyRecord, SweepRecord
+from robust_cusp.evaluation.results import Study, Sweep
+from robust_cusp.evaluation.saved_images import ImageFolder, image_index
 from robust_cusp.runtime.storage import digest_of, read_sealed, write_json, write_sealed
 
-FORMAT_VERSION = 2
 _UNFINISHED = ".unfinished"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 class RunFolder:
-    """A folder that this process alone writes to. Until the run ends, finished pieces of work wait inside it."""
+    """A folder that this process alone writes to. Until the run ends, finished work waits inside it."""
 
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
         self.path, self.identity = path, identity
-        self.pieces = path / _UNFINISHED
+        self.unfinished = path / _UNFINISHED
 
     @property
     def finished(self) -> bool:
         return (self.path / "run.json").exists()
 
     def load(self, key: str) -> bytes | None:
-        return read_sealed(self.pieces / f"{key}.piece")
+        return read_sealed(self.unfinished / f"{key}.piece")
 
     def store(self, key: str, content: bytes) -> None:
-        write_sealed(self.pieces / f"{key}.piece", content)
+        write_sealed(self.unfinished / f"{key}.piece", content)
 
     def write_tables(self, result: Sweep | Study) -> None:
         for name, table in result.tables().items():
             write_csv(table, self.path / f"{name}.csv")
 
-    def set_aside_changed(self, record: dict[str, Any]) -> list[str]:
+    def set_aside_changed(self) -> list[str]:
         """The files that are derived from the samples, and are no longer as they were written."""
-        files = {self.path / name: checksum for name, checksum in record["derived_files"].items()}
+        files = {self.path / name: checksum for name, checksum in read_record(self.path)["derived_files"].items()}
         changed = [file for file, checksum in files.items() if not file.exists() or _checksum(file) != checksum]
         for file in filter(Path.exists, changed):
             file.replace(f"{file}.changed")
@@ -59,29 +61,39 @@ class RunFolder:
         if isinstance(result, Sweep):
             _write_arrays(self.path / "probes.npz", result.probes)
             result.samples.to_parquet(self.path / "samples.parquet", index=False, compression="zstd")
-            if result.settings["review"]:
+            if result.settings.review:
                 evidence = self.path / "evidence"
                 evidence.mkdir(exist_ok=True)
                 for row in result.evidence:
-                    (evidence / row["file"]).write_bytes(row["png"])
-                write_csv(pd.DataFrame(result.evidence, columns=EVIDENCE_COLUMNS), evidence / "index.csv")
+                    (evidence / row.file).write_bytes(row.png)
+                columns = [column.name for column in fields(Evidence) if column.name != "png"]
+                write_csv(pd.DataFrame(map(vars, result.evidence), columns=columns), evidence / "index.csv")
 
-    def finish(self, record: dict[str, Any]) -> None:
+    def keep_images(self, sweep: Sweep) -> None:
+        """Those that were written as the sweep went."""
+        assert sweep.images is not None
+        shutil.rmtree(target := self.path / "images", ignore_errors=True)
+        (shutil.move if sweep.images.path.is_relative_to(self.unfinished) else shutil.copytree)(
+            sweep.images.path, target
+        )
+        write_csv(image_index(sweep.samples), target / "index.csv")
+        sweep.images = ImageFolder(target) if not sweep.images.path.exists() else sweep.images
+
+    def finish(self, record: RunRecord) -> None:
         """`run.json` is written last: a folder that has it is whole."""
         files = {name: _checksum(self.path / name) for name in _sources(record)}
         texts = (file for pattern in ("*.csv", "*.md", "*.html") for file in sorted(self.path.glob(pattern)))
         derived = {file.name: _checksum(file) for file in texts if file.name not in files}
         sealed = {"identity": self.identity, "files": files, "derived_files": derived}
-        whole = json.loads(json.dumps({"format_version": FORMAT_VERSION, **record, **sealed}))
+        whole = json.loads(json.dumps(record.model_dump() | sealed))
         write_json(self.path / "run.json", whole | {"sha256": digest_of(whole)})
 
 
-def _sources(record: dict[str, Any]) -> list[str]:
+def _sources(record: RunRecord) -> list[str]:
     """The files from which a run's results are read back."""
-    if record["kind"] == "train":
-        return []
-    tables = [f"{name}.csv" for name in record.get("tables", ())]
-    return ["gallery.npz", *(tables or ["samples.parquet", "probes.npz"])]
+    if isinstance(record, StudyRecord):
+        return ["gallery.npz", *(f"{name}.csv" for name in record.tables)]
+    return ["gallery.npz", "samples.parquet", "probes.npz"] if isinstance(record, SweepRecord) else []
 
 
 def _checksum(path: Path) -> str:
@@ -110,10 +122,10 @@ def claimed(out: Path | None, kind: str, identity: dict[str, Any]) -> Iterator[R
         folder = RunFolder(out or _fresh_folder(kind), identity)
         if folder.finished:
             _require_same(folder, read_record(folder.path).get("identity", {}))
-        elif existed and not folder.pieces.exists() and any(folder.path.iterdir()):
+        elif existed and not folder.unfinished.exists() and any(folder.path.iterdir()):
             raise InputError(f"{folder.path} already holds files, and a run never overwrites any. Give a new --out.")
-        folder.pieces.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder.pieces / "lock", timeout=0)
+        folder.unfinished.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder.unfinished / "lock", timeout=0)
         lock.acquire()
     except Timeout as error:
         raise InputError(f"Another run is writing to {out}. Wait for it, or give another --out.") from error
@@ -121,18 +133,20 @@ def claimed(out: Path | None, kind: str, identity: dict[str, Any]) -> Iterator[R
         raise InputError(f"Cannot write to {out or 'reports'} ({first_line(error)}). Give another --out.") from error
     worthless = False
     try:
-        started = folder.pieces / "identity"
+        started = folder.unfinished / "identity"
         if folder.finished:  # perhaps by another process, since the look above
             _require_same(folder, read_record(folder.path).get("identity", {}))
         elif stored := read_sealed(started):
             _require_same(folder, json.loads(stored))
-        elif (folder.pieces / "identity.json").exists() or (started.exists() and len(list(folder.path.iterdir())) > 1):
+        elif (folder.unfinished / "identity.json").exists() or (
+            started.exists() and len(list(folder.path.iterdir())) > 1
+        ):
             raise InputError(
                 f"{folder.path} holds an unfinished run that cannot be resumed: it is damaged, or of an earlier "
                 "release. Give a new --out."
             )
         else:  # nothing says which run any pieces are of
-            for piece in folder.pieces.glob("*.piece"):
+            for piece in folder.unfinished.glob("*.piece"):
                 piece.unlink()
             write_sealed(started, json.dumps(identity).encode())
         for draft in folder.path.glob(".draft-*"):
@@ -140,11 +154,13 @@ def claimed(out: Path | None, kind: str, identity: dict[str, Any]) -> Iterator[R
         try:
             yield folder
         except (InputError, SystemExit):
-            worthless = not any(folder.pieces.glob("*-*.piece")) and list(folder.path.iterdir()) == [folder.pieces]
+            worthless = not any(folder.unfinished.glob("*-*.piece")) and list(folder.path.iterdir()) == [
+                folder.unfinished
+            ]
             raise
     finally:
         if worthless or folder.finished:
-            shutil.rmtree(folder.pieces, ignore_errors=True)
+            shutil.rmtree(folder.unfinished, ignore_errors=True)
         lock.release()
         if worthless and not existed:
             with suppress(OSError):
@@ -227,10 +243,12 @@ def read_run(folder: Path) -> Sweep | Study:
                 raise ValueError(f"{name} is not as it was written")
         gallery = _read_arrays(folder / "gallery.npz")
         if "tables" in record:
-            return Study(record, {name: _read_csv(folder / f"{name}.csv") for name in record["tables"]}, gallery)
+            tables = {name: _read_csv(folder / f"{name}.csv") for name in record["tables"]}
+            return Study(StudyRecord(**record), tables, gallery)
         samples = pd.read_parquet(folder / "samples.parquet")
         if record["format_version"] == 1:
-            return from_format_1(Sweep(record, samples, gallery), folder)
-        return Sweep(record, samples, gallery, probes=_read_arrays(folder / "probes.npz"))
+            return from_format_1(record, samples, gallery, folder)
+        images = ImageFolder(folder / "images") if (folder / "images").exists() else None
+        return Sweep(SweepRecord(**record), samples, gallery, [], _read_arrays(folder / "probes.npz"), images)
     except Exception as error:  # without checksums, as in format 1, damage can raise nearly anything
         raise _damaged(folder, first_line(error)) from error

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from robust_cusp.attacks.checks.kinds import Check
+from robust_cusp.attacks.registry import TRANSFER, WORST_CASE
 from robust_cusp.evaluation.detectors import DetectorVerdict, detector_verdict
+from robust_cusp.evaluation.records import Status
 from robust_cusp.evaluation.results import Sweep
-from robust_cusp.evaluation.settings import TRANSFER
 
-Status = Literal["pass", "fail", "inconclusive"]
 SIGNIFICANT = 0.05
 
 
@@ -53,7 +53,7 @@ class Outcome:
 def decide(sweep: Sweep) -> Outcome:
     accuracy = {model: Verdict.of(True, accuracy_doubts(sweep, model)) for model in sweep.models}
     detectors = [
-        detector_verdict(sweep, model, score) for model, facts in sweep.models.items() for score in facts["scores"]
+        detector_verdict(sweep, model, score) for model, record in sweep.models.items() for score in record.scores
     ]
     gates = [gate for model in sweep.models for gate in _gates(sweep, model)]
     verdicts = [gate.verdict for gate in gates] or [
@@ -67,19 +67,19 @@ def decide(sweep: Sweep) -> Outcome:
 def accuracy_doubts(sweep: Sweep, model: str) -> tuple[Check, ...]:
     """None where no image survived: an accuracy of 0 is exact, however it was reached."""
     curve = sweep.envelope[(sweep.envelope["model"] == model) & (sweep.envelope["eps"] > 0)]
-    return sweep.doubts(model) if curve["accuracy"].any() else ()
+    return sweep.models[model].doubts() if curve["accuracy"].any() else ()
 
 
 def _gates(sweep: Sweep, model: str) -> Iterator[Gate]:
     """Each is held against the worst epsilon."""
     images = len(sweep.clean[model])
-    if (limit := sweep.settings["fail_under"]) is not None:
-        rows = sweep.accuracy[(sweep.accuracy["model"] == model) & (sweep.accuracy["attack"] == "worst-case")]
+    if (limit := sweep.settings.fail_under) is not None:
+        rows = sweep.accuracy[(sweep.accuracy["model"] == model) & (sweep.accuracy["attack"] == WORST_CASE)]
         value = float(rows["accuracy"].min())
-        yield Gate("fail-under", model, limit, value, images, Verdict.of(value >= limit, sweep.doubts(model)))
-    if (limit := sweep.settings["max_undetected"]) is not None:
+        yield Gate("fail-under", model, limit, value, images, Verdict.of(value >= limit, sweep.models[model].doubts()))
+    if (limit := sweep.settings.max_undetected) is not None:
         rows = sweep.alarms[(sweep.alarms["model"] == model) & (sweep.alarms["attack"] == "adaptive")]
-        value, doubts = float(rows["undetected_error"].max()), sweep.doubts(model, *sweep.models[model]["targets"])
+        value, doubts = float(rows["undetected_error"].max()), sweep.models[model].doubts(*sweep.models[model].targets)
         yield Gate("max-undetected", model, limit, value, images, Verdict.of(value <= limit, doubts))
 
 
@@ -87,9 +87,9 @@ def _leads(sweep: Sweep, accuracy: dict[str, Verdict]) -> pd.DataFrame:
     leads = sweep.comparison[sweep.comparison["p_holm"] < SIGNIFICANT]
     ahead = leads["model"].where(leads["accuracy_difference"] > 0, leads["reference"])
     # Also where only its single attacks were misled, or the worst case is 0: their rows stay raw.
-    misled = [model for model in sweep.models if any(check.escalates for check in sweep.checks[model])]
+    misled = [model for model in sweep.models if any(check.escalates for check in sweep.models[model].checks)]
     doubted = [model for model, verdict in accuracy.items() if verdict.status != "pass"]
-    is_raw = ~leads["attack"].str.startswith("worst-case")
+    is_raw = ~leads["attack"].str.startswith(WORST_CASE)
     erased = [
         _transferred_share(sweep, model, lead) > abs(lead.accuracy_difference) / 2
         for model, lead in zip(ahead, leads.itertuples(), strict=True)

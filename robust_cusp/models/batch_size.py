@@ -1,7 +1,13 @@
 """A batch size from the model's shape alone. Timing it instead would make runs differ in their rounding."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
+
+from robust_cusp.errors import InputError
+from robust_cusp.runtime.devices import is_out_of_memory
 
 # Activations in one batch: few enough for a CPU's caches, and enough to fill a GPU.
 _ACTIVATIONS = {"cpu": 24_000_000, "mps": 200_000_000, "cuda": 1_500_000_000}
@@ -9,7 +15,23 @@ _ACTIVATIONS_PER_WEIGHT = 4
 _ASSUMED_PER_PIXEL = 100
 
 
-def default_batch_size(module: nn.Module, images: Tensor) -> int:
+@dataclass
+class BatchSize:
+    size: int | None = None
+    """None until the first images are seen."""
+
+    def halve(self, error: RuntimeError, images: int, draws: int = 1) -> None:
+        """After a batch ran out of memory. Any other error is raised again."""
+        if not is_out_of_memory(error):
+            raise error
+        if images == 1:
+            raise InputError(
+                "One image does not fit in the device's memory. Use another --device, or a smaller --resize."
+            ) from error
+        self.size = images * draws // 2
+
+
+def default_batch_size(module: nn.Module, forward: Callable[[Tensor], object], images: Tensor) -> int:
     sizes: list[int] = []
     layers = [
         layer
@@ -24,7 +46,7 @@ def default_batch_size(module: nn.Module, images: Tensor) -> int:
     ]
     try:
         with torch.no_grad():
-            module(images[:1].clone())
+            forward(images[:1])
     finally:
         for hook in hooks:
             hook.remove()

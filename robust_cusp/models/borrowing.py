@@ -98,3 +98,25 @@ def put_in_eval_mode(module: nn.Module) -> None:
             for stub in ("train", "eval"):
                 vars(layer).pop(stub, None)
     module.eval()
+
+
+@contextmanager
+def lent(module: nn.Module) -> Iterator[Tensor | None]:
+    """For a short while, with no copy: in eval mode and frozen. Yields its first float weight, if it has any."""
+    modes = {layer: getattr(layer, "training", False) for layer in module.modules()}
+    weights = [weight for weight in module.parameters() if weight.is_floating_point()]
+    learning = [weight for weight in weights if weight.requires_grad]
+    switched = any(modes.values()) and not any(isinstance(layer, torch.fx.GraphModule) for layer in modes)
+    try:
+        for weight in learning:
+            weight.requires_grad_(False)
+        if switched:
+            module.eval()
+        yield next(iter(weights), None)
+    finally:
+        for weight in learning:
+            weight.requires_grad_()
+        if switched:
+            module.train(modes[module])
+            for layer in (layer for layer, mode in modes.items() if layer.training != mode):
+                layer.training = modes[layer]

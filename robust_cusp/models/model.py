@@ -1,9 +1,9 @@
-"""The one wrapper through which any model is evaluated."""
+"""The one type through which any model is evaluated."""
 
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from robust_cusp.errors import InputError
-from robust_cusp.models.batch_size import default_batch_size
+from robust_cusp.models.answers import Access
+from robust_cusp.models.batch_size import BatchSize, default_batch_size
 from robust_cusp.models.borrowing import put_in_eval_mode
 from robust_cusp.models.networks.network import Network
 from robust_cusp.models.output import Output
 from robust_cusp.models.reading import as_output, choose_output, joined
 from robust_cusp.models.squashing import SquashRecorder
-from robust_cusp.runtime.devices import is_out_of_memory
 
 T = TypeVar("T")
+Forward = Callable[[Tensor], Any]
 JUDGED_DRAWS = 33
 
 
@@ -42,62 +42,93 @@ class Tally:
         return counts
 
 
-class Model:
-    """A module, frozen and in eval mode, whose output is read as logits. This changes the module: see `borrowed`."""
+def layers_of(forward: Forward) -> nn.Module:
+    """An empty module, for a model that is no module."""
+    return forward if isinstance(forward, nn.Module) else nn.Module()
 
-    def __init__(
-        self,
-        module: nn.Module,
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Images to an `Output`. Inspecting it gives a new one; only the batch size and the records of its work change."""
+
+    forward: Forward
+    device: torch.device
+    batch: BatchSize = field(default_factory=BatchSize)
+    access: Access = "weights"
+    fingerprint: str | None = None
+    """A hash of its weights. Without one, nothing that was stored for the model is reused."""
+    output: str | None = None
+    """Which of its tensors holds the logits; None leaves that to each call."""
+    on_cpu: bool = False
+    """It cannot run on `device`, so images go to the CPU and outputs come back."""
+    one_at_a_time: bool = False
+    """It takes no batches, or, like dynamic int8, scales each by its largest value."""
+    gives_probabilities: bool = False
+    hides_logits: bool = False
+    """It works on after a softmax or sigmoid, whose input is then what attacks should climb."""
+    is_random: bool = False
+    constant: Tensor | None = None
+    """For each class, whether its logit is the same for every image, or it is absent."""
+    absent: Tensor | None = None
+    """For each class, whether the model has switched it off; None if it has none such."""
+    tally: Tally = field(default_factory=Tally)
+    backward_errors: dict[str, None] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        forward: Forward,
         device: torch.device,
         batch_size: int | None = None,
-        output: str | None = None,
         as_float32: bool = True,
-    ) -> None:
-        self.module = module.to(device, torch.float32 if as_float32 else None)
+        on_cpu: bool = False,
+    ) -> "Model":
+        """Moves a module, freezes it and puts it in eval mode. To have that undone, see `borrowed`."""
+        module = layers_of(forward).to("cpu" if on_cpu else device, torch.float32 if as_float32 else None)
         for weight in module.parameters():
             weight.requires_grad_(False)
         put_in_eval_mode(module)
-        if isinstance(self.module, Network):  # the same arithmetic, faster; users' models may rely on the usual layout
-            self.module.to(memory_format=torch.channels_last)
-        self.device, self.batch_size = device, batch_size
-        self.wanted_output = output
-        self.output: str | None = None
-        """Which of the module's tensors holds the logits, once it has been called."""
-        self.one_at_a_time = any(".quantized.dynamic" in type(layer).__module__ for layer in module.modules())
-        """It takes no batches, or, like dynamic int8, scales each by its largest value."""
-        self.gives_probabilities = False
-        self.hides_logits = False
-        """It works on after a softmax or sigmoid, whose input is then what attacks should climb."""
-        self.is_random = False
-        self.constant = torch.tensor(False, device=device)
-        """For each class, whether its logit is the same for every image, or it is absent."""
-        self.absent: Tensor | None = None
-        """For each class, whether the model has switched it off; None if it has none such."""
-        self.tally = Tally()
-        self.backward_errors: dict[str, None] = {}
+        if isinstance(module, Network):  # the same arithmetic, faster; users' models may rely on the usual layout
+            module.to(memory_format=torch.channels_last)
+        singly = any(".quantized.dynamic" in type(layer).__module__ for layer in module.modules())
+        return cls(forward, device, BatchSize(batch_size), on_cpu=on_cpu, one_at_a_time=singly)
+
+    @property
+    def module(self) -> nn.Module:
+        return layers_of(self.forward)
+
+    def with_output(self, wanted: str | None, images: Tensor) -> "Model":
+        """Settles which tensor holds the logits."""
+        images = images[:1] if self.one_at_a_time else images
+        return replace(self, output=choose_output(self._raw(images), len(images), wanted))
 
     def take_backward_errors(self) -> list[str]:
         """The distinct errors that backward passes have raised since the last call."""
-        errors, self.backward_errors = list(self.backward_errors), {}
+        errors = list(self.backward_errors)
+        self.backward_errors.clear()
         return errors
 
-    def __call__(self, images: Tensor, module: Callable[[Tensor], Any] | None = None) -> Output:
-        """One pass of one batch, through the model or through a faster stand-in for it."""
+    def _raw(self, images: Tensor, forward: Forward | None = None) -> Any:
+        # A copy, because some models normalise their input in place.
+        images = (images.cpu() if self.on_cpu else images).clone(memory_format=torch.contiguous_format)
+        return (self.forward if forward is None else forward)(images)
+
+    def __call__(self, images: Tensor, forward: Forward | None = None) -> Output:
+        """One pass of one batch, through the model or through a faster copy of it."""
         if self.one_at_a_time and len(images) > 1:
-            return joined([self(image, module) for image in images.split(1)])
+            return joined([self(image, forward) for image in images.split(1)])
         self.tally.forward += len(images)
         recorder = SquashRecorder()
         with recorder if self.gives_probabilities or self.hides_logits else nullcontext():
-            # A copy, because some models normalise their input in place.
-            raw = (self.module if module is None else module)(images.clone(memory_format=torch.contiguous_format))
-        if self.output is None:
-            self.output = choose_output(raw, len(images), self.wanted_output)
-        output = as_output(raw, self.output, images, recorder.logarithm if self.gives_probabilities else None)
-        return replace(output, evidence=recorder.before) if self.hides_logits else output
+            raw = self._raw(images, forward)
+        key = choose_output(raw, len(images), None) if self.output is None else self.output
+        output = as_output(raw, key, images, recorder.logarithm if self.gives_probabilities else None)
+        output = replace(output, evidence=recorder.before) if self.hides_logits else output
+        return output if output.logits.device == images.device else output.to(images.device)
 
-    def averaged(self, images: Tensor, draws: int, module: Callable[[Tensor], Any] | None = None) -> Output:
+    def averaged(self, images: Tensor, draws: int, forward: Forward | None = None) -> Output:
         """The mean output over repeated passes; `assumed` is the most frequent prediction."""
-        output = self(images.repeat(draws, 1, 1, 1), module)
+        output = self(images.repeat(draws, 1, 1, 1), forward)
         votes = functional.one_hot(output.prediction.view(draws, -1), output.logits.shape[1]).sum(dim=0)
 
         def mean(rows: Tensor) -> Tensor:
@@ -119,25 +150,18 @@ class Model:
 
     def in_batches(self, images: Tensor, work: Callable[[slice], T], draws: int = 1) -> list[T]:
         """Call `work` on consecutive rows. When the device runs out of memory, halve the batch and go on."""
-        if self.batch_size is None:
-            self.batch_size = default_batch_size(self.module, images)
         results, start = [], 0
         while start < len(images):
             left = len(images) - start
-            size = math.ceil(left / math.ceil(left / max(1, self.batch_size // draws)))
+            size = math.ceil(left / math.ceil(left / max(1, self.batch_size(images) // draws)))
             try:
                 results.append(work(slice(start, start + size)))
                 start += size
             except RuntimeError as error:
-                self.halve_batch(error, size, draws)
+                self.batch.halve(error, size, draws)
         return results
 
-    def halve_batch(self, error: RuntimeError, size: int, draws: int = 1) -> None:
-        """After a batch of `size` ran out of memory. Any other error is raised again."""
-        if not is_out_of_memory(error):
-            raise error
-        if size == 1:
-            raise InputError(
-                f"One image does not fit in the memory of {self.device}. Use another --device, or a smaller --resize."
-            ) from error
-        self.batch_size = size * draws // 2
+    def batch_size(self, images: Tensor) -> int:
+        if self.batch.size is None:
+            self.batch.size = default_batch_size(self.module, self._raw, images)
+        return self.batch.size

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,14 @@ class Output:
         """Apply `change` to each tensor that has a row for each image."""
         values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "patterns"}
         return replace(self, **{name: change(value) for name, value in values.items() if isinstance(value, Tensor)})
+
+    def to(self, device: torch.device | str) -> "Output":
+        """With float64 made float32, which every device has."""
+
+        def moved(values: Tensor) -> Tensor:
+            return (values.float() if values.dtype == torch.float64 else values).to(device)
+
+        return Output(**{name: tree_map_only(Tensor, moved, value) for name, value in vars(self).items()})
 
 
 Score = Callable[[Output], Tensor]

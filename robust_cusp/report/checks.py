@@ -1,15 +1,15 @@
 """Failed self-checks as findings."""
 
+from robust_cusp.evaluation.records import Finding
 from robust_cusp.evaluation.results import Sweep
-from robust_cusp.evaluation.settings import SCORES
-from robust_cusp.report.wording import Finding
+from robust_cusp.scores.names import SCORES
 
 
 def check_findings(sweep: Sweep) -> list[Finding]:
     """A cured one says how. The others say what to do, each piece of advice once."""
     found, advised = [], set()
-    for name, checks in sweep.checks.items():
-        for check in (check for check in checks if check.seen):
+    for name, model in sweep.models.items():
+        for check in (check for check in model.checks if check.seen):
             seen = f"{name}: {str(check.seen).rstrip('.')}."
             if check.cured:
                 found.append(Finding(check.id, "info", f"{seen} {check.kind.cure}"))

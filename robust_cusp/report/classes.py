@@ -22,7 +22,7 @@ class WeakClasses:
 
 def weakest_classes(sweep: Sweep, model: str) -> WeakClasses:
     """At the epsilon that leaves closest to half of the clean accuracy, where classes differ most."""
-    clean, names = sweep.clean[model], sweep.models[model]["class_names"]
+    clean, names = sweep.clean[model], sweep.models[model].class_names
     curve = sweep.envelope[sweep.envelope["model"] == model].iloc[::-1]
     eps = float(curve.loc[(curve["accuracy"] - (~is_wrong(clean)).mean() / 2).abs().idxmin(), "eps"])
     table = []

@@ -27,7 +27,7 @@ def _line(axes: Axes, rows: pd.DataFrame, column: str, colour: str, band: bool =
 def accuracy_figure(sweep: Sweep) -> CaptionedFigure:
     table, colours = sweep.accuracy, style.colours(sweep.models)
     attacks = list(table.loc[table["attack"] != "clean", "attack"].unique())
-    epsilons = list(sweep.settings["eps"])
+    epsilons = list(sweep.settings.eps)
     from_zero = not style.is_geometric(epsilons) and epsilons[0] > 0
     figure, panels = style.wrapped_grid(len(attacks), sharey=True)
     for axes, attack in zip(panels, attacks, strict=True):
@@ -64,7 +64,7 @@ def detection_figure(sweep: Sweep) -> CaptionedFigure | None:
     attacks = list(table["attack"].unique())[-5:]
     if not attacks:
         return None
-    shown = {model: (facts["targets"] or [facts["own_score"]]) for model, facts in sweep.models.items()}
+    shown = {model: (record.targets or [record.own_score]) for model, record in sweep.models.items()}
     entries = {
         f"{model}: {score}": {"color": colours[model], "linestyle": style.DASHES[rank % len(style.DASHES)]}
         for model, scores in shown.items()
@@ -82,7 +82,7 @@ def detection_figure(sweep: Sweep) -> CaptionedFigure | None:
             for (model, score), own in rows.groupby(["model", "score"], sort=False):
                 if look := entries.get(f"{model}: {score}"):
                     _line(axes, own, measure, colours[model], band=measure != "auroc", linestyle=look["linestyle"])
-            style.eps_axis(axes, sweep.settings["eps"], rows["norm"].iloc[0])
+            style.eps_axis(axes, sweep.settings.eps, rows["norm"].iloc[0])
             if measure == "auroc":
                 axes.set(ylim=(-0.03, 1.03), ylabel=label, title=attack)
                 style.chance_line(axes)

@@ -1,16 +1,16 @@
 """A sweep's findings and gates, in plain sentences computed from its tables."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from robust_cusp.attacks.checks.kinds import few_images
+from robust_cusp.attacks.registry import EIGHT_BIT, converges
 from robust_cusp.evaluation.detectors import adaptive_rows
+from robust_cusp.evaluation.records import Finding, GateRecord, SweepRecord
 from robust_cusp.evaluation.results import Sweep
-from robust_cusp.evaluation.settings import CONVERGING, EIGHT_BIT
 from robust_cusp.evaluation.verdicts import Gate, Outcome, decide
 from robust_cusp.report.checks import check_findings
 from robust_cusp.report.detectors import detector_reason
-from robust_cusp.report.wording import Finding, decimal, eps_in_words, eps_text, interval, listed, percent
+from robust_cusp.report.wording import decimal, eps_in_words, eps_text, interval, listed, percent
 
 _COLLAPSED_RECALL = 0.2
 _HEADLINES = {
@@ -36,7 +36,7 @@ def conclude(sweep: Sweep) -> None:
     outcome = decide(sweep)
     gates, checks = [_gate(gate) for gate in outcome.gates], check_findings(sweep)
     found = [
-        *(Finding("gate", _STATUSES[gate["status"]][0], gate["message"]) for gate in gates),
+        *(Finding("gate", _STATUSES[gate.status][0], gate.message) for gate in gates),
         *(finding for finding in checks if finding.severity != "info"),
         *_robustness(sweep, outcome),
         *_detection(sweep, outcome),
@@ -45,19 +45,20 @@ def conclude(sweep: Sweep) -> None:
         *_inputs(sweep),
         *_caveats(sweep),
     ]
-    sweep.record |= {"verdict": outcome.status, "gates": gates, "findings": [finding.as_dict() for finding in found]}
+    sweep.record.verdict, sweep.record.gates, sweep.record.findings = outcome.status, gates, found
 
 
-def heading(record: dict[str, Any]) -> str:
+def heading(record: SweepRecord) -> str:
     """With no gate there is nothing to pass, and the word would read as praise."""
-    ungated = record["verdict"] == "pass" and not record["gates"]
-    words = "no gate was set, and the self-checks leave no doubt" if ungated else _STATUSES[record["verdict"]][2]
-    if record.get("format_version") == 1 and record["verdict"] == "pass":
-        words += f", by the weaker checks of robust-cusp {record['versions']['robust-cusp']}"
+    assert record.verdict is not None
+    ungated = record.verdict == "pass" and not record.gates
+    words = "no gate was set, and the self-checks leave no doubt" if ungated else _STATUSES[record.verdict][2]
+    if record.format_version == 1 and record.verdict == "pass":
+        words += f", by the weaker checks of robust-cusp {record.versions['robust-cusp']}"
     return f"Verdict: {words}"
 
 
-def _gate(gate: Gate) -> dict[str, Any]:
+def _gate(gate: Gate) -> GateRecord:
     status, (measure, worse) = gate.verdict.status, _MEASURES[gate.name]
     message = (
         f"{gate.model} {_STATUSES[status][1]} --{gate.name} {gate.limit:g}: {measure} is {percent(gate.value)} "
@@ -65,9 +66,16 @@ def _gate(gate: Gate) -> dict[str, Any]:
     )
     if status == "inconclusive":
         message += f", but the attack may not have worked, and the true figure may be far {worse}"
-    facts = {"gate": gate.name, "model": gate.model, "value": gate.value, "limit": gate.limit, "status": status}
-    reasons = list(dict.fromkeys(check.id for check in gate.verdict.reasons))
-    return facts | {"passed": status == "pass", "reasons": reasons, "message": f"{message}."}
+    return GateRecord(
+        gate=gate.name,
+        model=gate.model,
+        value=gate.value,
+        limit=gate.limit,
+        status=status,
+        passed=status == "pass",
+        reasons=list(dict.fromkeys(check.id for check in gate.verdict.reasons)),
+        message=f"{message}.",
+    )
 
 
 def _robustness(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
@@ -77,7 +85,7 @@ def _robustness(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
         clean, curve = own[own["attack"] == "clean"].iloc[0], sweep.envelope[sweep.envelope["model"] == model]
         curve = curve[curve["eps"] > 0] if (curve["eps"] > 0).any() else curve
         # The first epsilon that leaves nothing says more than the last one, unless it is too fine for 8-bit files.
-        emptied = curve["accuracy"].min() == 0 and not sweep.settings["review"]
+        emptied = curve["accuracy"].min() == 0 and not sweep.settings.review
         first, last = (
             curve.iloc[0],
             curve.loc[curve["accuracy"].idxmin()] if emptied else curve.iloc[-1],
@@ -102,7 +110,7 @@ def _robustness(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
         elif doubted and severity != "critical":
             headline = f"The robustness of {model} is inconclusive: the attacks may not have worked on it"
             yield Finding("robustness", "warning", f"{headline}. {message}.")
-        elif severity != "critical" and {*CONVERGING, "autoattack"}.isdisjoint(sweep.models[model]["attacks"]):
+        elif severity != "critical" and not any(map(converges, sweep.models[model].attacks)):
             headline = f"These attacks alone cannot show that {model} is robust; add pgd or worst-case to --attacks"
             yield Finding("robustness", "warning", f"{headline}. {message}.")
         else:
@@ -126,17 +134,17 @@ def _detection(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
         naive = alarms[
             (alarms["model"] == verdict.model) & (alarms["score"] == verdict.score) & (alarms["attack"] == "fgsm")
         ]
-        if (naive := naive.dropna(subset="auroc")).size and sweep.settings["norm"] == "linf":
+        if (naive := naive[naive["norm"] == sweep.norm].dropna(subset="auroc")).size:
             best = naive.loc[naive["auroc"].idxmax()]
             aware = adaptive_rows(sweep, verdict.model, verdict.score).set_index("eps").loc[best["eps"]]
             message += (
-                f" At {eps_text('linf', best['eps'])} its AUROC is {decimal(best['auroc'])} against FGSM, but "
+                f" At {eps_text(sweep.norm, best['eps'])} its AUROC is {decimal(best['auroc'])} against FGSM, but "
                 f"{decimal(aware['auroc'])} against the adaptive attack (0.5 is chance)."
             )
         yield Finding("detector", {"no": "critical", "yes": "info"}.get(verdict.answer, "warning"), message)
     for model in sweep.models:
         found = sweep.mistakes[sweep.mistakes["model"] == model].set_index("score")["auroc"]
-        for score, errors in sweep.errors_trained_on(model).items():
+        for score, errors in sweep.models[model].errors_trained_on.items():
             if round(found[score], 3) < round(found["max-softmax"], 3):
                 yield Finding(
                     "learned-confidence-loses",
@@ -179,14 +187,12 @@ def _comparison(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
                 f" No lead is claimed for {ahead} in the {count} setting(s) where its figure is higher: those attacks "
                 "may not have worked on it."
             )
-        strong = clear[
-            clear["attack"].isin(["pgd", "apgd", "adaptive", "worst-case"]) & (clear["accuracy_difference"] > 0)
-        ]
+        strong = clear[clear["attack"].map(converges).astype(bool) & (clear["accuracy_difference"] > 0)]
         if (
             (clear["accuracy_difference"] > 0).any()
             and strong.empty
             and withheld.empty
-            and rows["attack"].isin(["pgd", "worst-case"]).any()
+            and any(map(converges, rows["attack"]))
         ):
             message += " No advantage remains under the iterative attacks."
         yield Finding("comparison", "warning" if len(withheld) else "info", message)
@@ -201,33 +207,33 @@ def _comparison(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
 
 def _inputs(sweep: Sweep) -> Iterator[Finding]:
     """What the readers decided."""
-    if notes := sweep.record["data"]["notes"]:
-        yield Finding("inputs", "info", f"{sweep.record['data']['name']}: {' '.join(notes)}")
-    for model, facts in sweep.models.items():
-        if facts.get("notes"):
-            yield Finding("inputs", "info", f"{model}: {' '.join(facts['notes'])}")
+    if notes := sweep.record.data.notes:
+        yield Finding("inputs", "info", f"{sweep.record.data.name}: {' '.join(notes)}")
+    for model, record in sweep.models.items():
+        if record.notes:
+            yield Finding("inputs", "info", f"{model}: {' '.join(record.notes)}")
 
 
 def _caveats(sweep: Sweep) -> Iterator[Finding]:
-    for model, facts in sweep.models.items():
-        if not facts["targets"] and (check := few_images(facts["own_score"], facts["threshold_images"])).seen:
+    for model, record in sweep.models.items():
+        if not record.targets and (check := few_images(record.own_score, record.threshold_images)).seen:
             yield Finding(check.id, "warning", f"{model}: {check.seen} {check.kind.advice}")
-        recall = (facts["training"] or {}).get("validation_recall", {})
+        recall = record.training.validation_recall if record.training else {}
         if collapsed := [name for name, value in recall.items() if value < _COLLAPSED_RECALL]:
             message = (
                 f"{model} hardly ever gets {listed(collapsed[:5])} right on validation images. Train for more --epochs."
             )
             yield Finding("collapsed-classes", "warning", message)
-    if sweep.record.get("format_version") == 1:
+    if sweep.record.format_version == 1:
         yield Finding(
             "earlier-release",
             "warning",
-            f"This run was made by robust-cusp {sweep.record['versions']['robust-cusp']}, which did not test gradients "
+            f"This run was made by robust-cusp {sweep.record.versions['robust-cusp']}, which did not test gradients "
             "against differences and so missed some masked ones. Repeat it before you rely on a good result.",
         )
     stronger = (
         ""
-        if all("worst-case" in facts["attacks"] for facts in sweep.models.values())
+        if all("worst-case" in record.attacks for record in sweep.models.values())
         else " --attacks worst-case tries harder."
     )
     yield Finding(
@@ -236,7 +242,7 @@ def _caveats(sweep: Sweep) -> Iterator[Finding]:
         "Surviving these attacks is an upper bound on robustness, not a proof: a stronger attack may break "
         f"more.{stronger}",
     )
-    if sweep.record["data"]["is_sample"]:
+    if sweep.record.data.is_sample:
         yield Finding("quick-setting", "info", QUICK_SETTING)
 
 

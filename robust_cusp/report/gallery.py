@@ -13,14 +13,14 @@ def gallery_figure(sweep: Sweep) -> CaptionedFigure:
     """Shows the first model that has surrogates, or else the first model."""
     numbers = range(len(sweep.models))
     number = next((number for number in numbers if f"{number}/clean/surrogates" in sweep.gallery), 0)
-    facts = sweep.record["models"][number]
+    record = sweep.record.models[number]
     shown: dict[str, dict[str, np.ndarray]] = {}
     for key, array in sweep.gallery.items():
         owner, attack, part = key.split("/")
         if int(owner) == number:
             shown.setdefault(attack, {})[part] = array
-    clean, names, score = shown["clean"], facts["class_names"], facts["own_score"]
-    threshold = sweep.clean[facts["name"]][f"{score}_threshold"].mean()
+    clean, names, score = shown["clean"], record.class_names, record.own_score
+    threshold = sweep.clean[record.name][f"{score}_threshold"].mean()
     cusp_parts = ["surrogate", "pattern"] if "surrogates" in clean else []
     layout = {attack: ["image", *["change"] * (attack != "clean"), *cusp_parts] for attack in shown}
 
@@ -52,7 +52,7 @@ def gallery_figure(sweep: Sweep) -> CaptionedFigure:
             reading = f"score {value:.2g}{', alarm' if value > threshold else ''}"
             panels[0].set_xlabel(f"{label}\n{reading}", fontsize=7, color="#1a1a1a" if right else "#b3261e", labelpad=2)
     caption = (
-        f"{facts['name']}: the first images of different classes that it gets right. The score is {score}, with an "
+        f"{record.name}: the first images of different classes that it gets right. The score is {score}, with an "
         f"alarm above {threshold:.2g}. Perturbations are magnified."
     )
     if cusp_parts:

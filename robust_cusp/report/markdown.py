@@ -15,11 +15,9 @@ def _plain(words: str) -> str:
 
 
 def summary_markdown(sweep: Sweep) -> str:
-    findings = [
-        finding for finding in sweep.record["findings"] if finding["id"] in _HEADLINES or finding["severity"] != "info"
-    ]
-    table = review_table(sweep, most=4) if sweep.settings["review"] else accuracy_table(sweep, most=4)
-    checks = [check for checks in sweep.checks.values() for check in checks]
+    findings = [finding for finding in sweep.record.findings if finding.id in _HEADLINES or finding.severity != "info"]
+    table = review_table(sweep, most=4) if sweep.settings.review else accuracy_table(sweep, most=4)
+    checks = [check for model in sweep.record.models for check in model.checks]
     cured, uncured = (
         sum(check.cured and bool(check.seen) for check in checks),
         sum(check.in_doubt for check in checks),
@@ -27,7 +25,7 @@ def summary_markdown(sweep: Sweep) -> str:
     lines = [
         f"## {heading(sweep.record)}",
         "",
-        *(f"- {_plain(finding['message'])}" for finding in findings),
+        *(f"- {_plain(finding.message)}" for finding in findings),
         "",
         *(
             "| " + " | ".join(map(_plain, row)) + " |"

@@ -26,9 +26,7 @@ def draw_figures(result: Sweep | Study) -> dict[str, CaptionedFigure]:
         names = list(result.results.get("classes", {}).get("class_name", ()))
     else:
         names = [
-            name
-            for facts in result.models.values()
-            for name in (facts["name"], *facts["class_names"], *facts["scores"])
+            name for record in result.models.values() for name in (record.name, *record.class_names, *record.scores)
         ]
     with house_style(names):
         if isinstance(result, Study):
@@ -38,7 +36,7 @@ def draw_figures(result: Sweep | Study) -> dict[str, CaptionedFigure]:
             cells = score_plots.cells(result)
             drawn |= {"detection": detection, "scores": score_plots.distributions_figure(result, cells)}
             drawn["roc"] = score_plots.roc_figure(result, cells)
-        if result.settings["review"]:
+        if result.settings.review:
             drawn["classes"] = classes_figure(result)
         return drawn | {"gallery": gallery_figure(result)}
 
@@ -59,10 +57,10 @@ def write_report(result: Sweep | Study, folder: Path) -> Path:
         }
 
     if isinstance(result, Sweep):
-        template, context = "review.html" if result.settings["review"] else "attack.html", _sweep_context(result)
+        template, context = "review.html" if result.settings.review else "attack.html", _sweep_context(result)
         (folder / "summary.md").write_text(summary_markdown(result), encoding="utf-8")
     else:
-        shown = result.record["shown_tables"]
+        shown = result.record.shown_tables
         template, context = (
             "study.html",
             {"tables": [tables.frame_table(title, result.results[name]) for name, title in shown.items()]},
@@ -77,7 +75,8 @@ def write_report(result: Sweep | Study, folder: Path) -> Path:
     environment.filters.update(percent=wording.percent, with_interval=wording.with_interval, eps=format_eps)
     page = folder / "report.html"
     page.write_text(
-        environment.get_template(template).render(run=result.record, figures=figures, **context), encoding="utf-8"
+        environment.get_template(template).render(run=result.record.model_dump(), figures=figures, **context),
+        encoding="utf-8",
     )
     return page
 
@@ -85,15 +84,15 @@ def write_report(result: Sweep | Study, folder: Path) -> Path:
 def _sweep_context(sweep: Sweep) -> dict[str, Any]:
     context = {
         "heading": heading(sweep.record),
-        "checks": sweep.checks,
+        "checks": {name: model.checks for name, model in sweep.models.items()},
         "detectors": [detector_row(sweep, verdict) for verdict in decide(sweep).detectors],
         "reliable_catch": RELIABLE_CATCH,
         "accuracy": tables.accuracy_table(sweep),
         "detection": tables.detection_table(sweep),
         "mistakes": tables.mistakes_table(sweep),
-        "reach": wording.eps_in_words(sweep.settings["norm"], max(sweep.settings["eps"])),
+        "reach": wording.eps_in_words(sweep.settings.norm, max(sweep.settings.eps)),
     }
-    if sweep.settings["review"]:
+    if sweep.settings.review:
         context |= {
             "results": tables.review_table(sweep),
             "weak": [weakest_classes(sweep, model) for model in sweep.models],

@@ -27,13 +27,13 @@ class Cell:
 
 def cells(sweep: Sweep) -> list[list[Cell]]:
     """For each attack shown, a cell for each model: its own score at the middle epsilon."""
-    epsilons = sweep.settings["eps"]
+    epsilons = sweep.settings.eps
     eps, available = epsilons[len(epsilons) // 2], list(sweep.alarms["attack"].unique())
     columns = []
     for attack in ([name for name in available if name != "fgm"] or available)[-4:]:
         column = []
-        for model, facts in sweep.models.items():
-            score, clean, rows = facts["own_score"], sweep.clean[model], sweep.rows(model, attack, eps)
+        for model, record in sweep.models.items():
+            score, clean, rows = record.own_score, sweep.clean[model], sweep.rows(model, attack, eps)
             title = f"{attack}, {eps_text(rows['norm'].iloc[0], eps)}"
             rows = rows[rows["target_score"] == score] if attack == "adaptive" else rows
             attacked, threshold = sweep.broken(model, rows)[score].to_numpy(), clean[f"{score}_threshold"].mean()

@@ -47,7 +47,7 @@ def _label_flip(study: Study) -> dict[str, CaptionedFigure]:
         axes.grid(False, axis="y")
     entries = {f"{model}, {top:.0%} flipped": {"color": colour, "linewidth": 6} for model, colour in colours.items()}
     style.legend(figure, {"no flips": {"color": "#bbbbbb", "linewidth": 6}} | entries)
-    pairs = "; ".join(f"{source} to {target}" for source, target in study.record["pairs"])
+    pairs = "; ".join(f"{source} to {target}" for source, target in study.record.pairs)
     figures = {
         "classes": CaptionedFigure(figure, "Each class's uncertainty on clean test images", f"Flipped: {pairs}.")
     }
@@ -84,10 +84,8 @@ def _ood(study: Study) -> dict[str, CaptionedFigure]:
     axes.set(xlim=(0, 1), xlabel="AUROC (the dashed line is chance)")
     axes.grid(False, axis="y")
     style.legend(figure, {model: {"color": colour, "linewidth": 6} for model, colour in colours.items()})
-    held_out = "; ".join(", ".join(names) for names in study.record["held_out_classes"].values())
-    return {
-        "ood": CaptionedFigure(figure, "Unfamiliar images", f"Unfamiliar: {study.record['other_data'] or held_out}.")
-    }
+    held_out = "; ".join(", ".join(names) for names in study.record.held_out_classes.values())
+    return {"ood": CaptionedFigure(figure, "Unfamiliar images", f"Unfamiliar: {study.record.other_data or held_out}.")}
 
 
 def _failure(study: Study) -> dict[str, CaptionedFigure]:
@@ -184,8 +182,8 @@ def _hardening(study: Study) -> dict[str, CaptionedFigure]:
             axes.errorbar(
                 rows["eps"], rows[column], rows[f"{column}_sd"].fillna(0), marker="o", markersize=4, **looks[name]
             )
-        axes.axvline(study.record["trained_eps"], color=style.GREY, linewidth=0.8)
-        style.eps_axis(axes, sorted(table["eps"].unique()), study.record["norm"])
+        axes.axvline(study.record.trained_eps, color=style.GREY, linewidth=0.8)
+        style.eps_axis(axes, sorted(table["eps"].unique()), study.record.norm)
         style.share_axis(axes, label)
     style.legend(figure, looks)
     return {
@@ -203,4 +201,4 @@ def study_figures(study: Study) -> dict[str, CaptionedFigure]:
         "corruption": _corruption,
         "hardening": _hardening,
     }
-    return draw[study.record["experiment"]](study)
+    return draw[study.record.experiment](study)

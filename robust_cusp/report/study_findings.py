@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from robust_cusp.attacks.checks.kinds import KINDS
+from robust_cusp.evaluation.records import Finding
 from robust_cusp.evaluation.results import Study
 from robust_cusp.evaluation.verdicts import SIGNIFICANT
 from robust_cusp.report.checks import check_findings
 from robust_cusp.report.findings import QUICK_SETTING
-from robust_cusp.report.wording import Finding, eps_text, listed, percent
+from robust_cusp.report.wording import eps_text, listed, percent
 
 
 def _spread(row: Any, name: str, digits: int = 3) -> str:
@@ -111,11 +112,11 @@ def _corruption(study: Study) -> Iterator[str]:
 
 
 def _hardening(study: Study) -> Iterator[str]:
-    by_seed, doubted = study.results["hardening_by_seed"], study.record.get("inconclusive", [])
+    by_seed, doubted = study.results["hardening_by_seed"], study.record.inconclusive
     if doubted:
         yield f"The attacks may not have worked on {listed(doubted)}, so no lead is claimed for them."
     for eps, rows in study.results["hardening"].groupby("eps"):
-        where, rows = eps_text(study.record["norm"], eps), rows.set_index(["model", "training"])["undetected_error"]
+        where, rows = eps_text(study.record.norm, eps), rows.set_index(["model", "training"])["undetected_error"]
         if (sound := rows[[" ".join(key) not in doubted for key in rows.index]]).empty:
             continue
         if ("baseline", "hardened") not in rows.index:
@@ -193,20 +194,20 @@ STUDIES = {
 
 def conclude_study(study: Study) -> None:
     record = study.record
-    record["title"], record["method"], sentences, record["shown_tables"] = STUDIES[record["experiment"]]
+    record.title, record.method, sentences, record.shown_tables = STUDIES[record.experiment]
     found = [
         Finding("no-conclusion", "warning", f"No conclusion: {model} did not learn. {seen} {KINDS['at-chance'].advice}")
-        for model, seen in record["failed_trainings"].items()
-    ] or [Finding(record["experiment"], "info", sentence) for sentence in sentences(study)]
+        for model, seen in record.failed_trainings.items()
+    ] or [Finding(record.experiment, "info", sentence) for sentence in sentences(study)]
     for sweep in study.sweeps:
         found += [finding for finding in check_findings(sweep) if finding not in found and finding.id != "at-chance"]
-    seeds = len(record["seeds"]["training"])
+    seeds = len(record.seeds["training"])
     noise = (
         "One seed does not measure training noise; add --seeds 3."
         if seeds == 1
         else f"Figures are means ± standard deviations over {seeds} seeds."
     )
     found.append(Finding("seeds", "info", noise))
-    if record["data"]["is_sample"]:
+    if record.data.is_sample:
         found.append(Finding("quick-setting", "info", QUICK_SETTING))
-    record["findings"], record["tables"] = [finding.as_dict() for finding in found], list(study.results)
+    record.findings, record.tables = found, list(study.results)

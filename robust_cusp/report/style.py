@@ -16,7 +16,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator, PercentFormatter
 
 from robust_cusp.report.fonts import can_draw, families_for
-from robust_cusp.threats.epsilon import NORM_NAMES, format_eps
+from robust_cusp.threats.epsilon import format_eps
+from robust_cusp.threats.registry import THREATS
 
 GREY = "#555555"
 DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (7, 3)))
@@ -99,7 +100,7 @@ def eps_axis(axes: Axes, epsilons: Sequence[float], norm: str) -> None:
     ticks = list(epsilons[:: -math.ceil(len(epsilons) / _MOST_TICKS)])
     axes.set_xticks(ticks, [format_eps(tick) if "/" in format_eps(tick) else f"{tick:.2g}" for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlabel(f"ε ({NORM_NAMES[norm]})")
+    axes.set_xlabel(f"ε ({THREATS[norm].symbol})")
 
 
 def share_axis(axes: Axes, label: str) -> None:

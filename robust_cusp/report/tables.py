@@ -9,7 +9,8 @@ import pandas as pd
 
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.report.wording import decimal, percent, with_interval
-from robust_cusp.threats.epsilon import NORM_NAMES, format_eps
+from robust_cusp.threats.epsilon import format_eps
+from robust_cusp.threats.registry import THREATS
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ def _by_model(sweep: Sweep, title: str, header: list[str], rows: list[list[str]]
 
 
 def shown_epsilons(sweep: Sweep, most: int) -> list[float]:
-    epsilons = sweep.settings["eps"]
+    epsilons = sweep.settings.eps
     return [epsilons[pick] for pick in np.unique(np.linspace(0, len(epsilons) - 1, most).round().astype(int))]
 
 
@@ -41,7 +42,7 @@ def accuracy_table(sweep: Sweep, most: int = 8) -> Table:
             rows.append(
                 [
                     model,
-                    f"{attack} ({NORM_NAMES[norm]})",
+                    f"{attack} ({THREATS[norm].symbol})",
                     percent(own["accuracy"].iloc[0]),
                     *(percent(values[eps]) for eps in epsilons),
                 ]
@@ -60,8 +61,8 @@ def detection_table(sweep: Sweep, most: int = 8) -> Table:
         "undetected_error": ("Unflagged", percent),
     }
     rows = []
-    for model, facts in sweep.models.items():
-        for score in facts["targets"] or [facts["own_score"]]:
+    for model, record in sweep.models.items():
+        for score in record.targets or [record.own_score]:
             for eps, cell in alarms[(alarms["model"] == model) & (alarms["score"] == score)].groupby("eps"):
                 values = cell.set_index("attack")
                 numbers = [
@@ -71,7 +72,7 @@ def detection_table(sweep: Sweep, most: int = 8) -> Table:
     header = [
         "Model",
         "Score",
-        f"ε ({NORM_NAMES[sweep.norm]})",
+        f"ε ({THREATS[sweep.norm].symbol})",
         *(f"{label} {attack}" for label, _ in measures.values() for attack in attacks),
     ]
     return _by_model(
@@ -97,7 +98,7 @@ def review_table(sweep: Sweep, most: int = 12) -> Table:
             rows.append([model, format_eps(eps), *cells, with_interval(unflagged, "undetected_error")])
     header = [
         "Model",
-        f"ε ({NORM_NAMES[sweep.norm]})",
+        f"ε ({THREATS[sweep.norm].symbol})",
         "Worst-case accuracy",
         "With 8-bit images",
         "Wrong and unflagged",
@@ -108,7 +109,7 @@ def review_table(sweep: Sweep, most: int = 12) -> Table:
 def mistakes_table(sweep: Sweep) -> Table:
     rows = []
     for row in sweep.mistakes.itertuples():
-        trained_on = sweep.errors_trained_on(row.model).get(row.score)
+        trained_on = sweep.models[row.model].errors_trained_on.get(row.score)
         score = f"{row.score} (trained on {trained_on:,} errors)" if trained_on is not None else row.score
         rows.append([row.model, score, str(row.n_errors), decimal(row.auroc, 3)])
     return _by_model(

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -12,6 +11,7 @@ from rich.progress import Progress as Bars
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from robust_cusp.evaluation.records import Finding
 from robust_cusp.report.tables import Table
 from robust_cusp.runtime.progress import Advance, Progress
 
@@ -80,8 +80,8 @@ def show_table(table: Table) -> None:
         console().print(Text(f"\n{table.title}", "bold"), drawn, sep="\n")
 
 
-def show_findings(findings: Iterable[dict[str, Any]], heading: str = "") -> None:
+def show_findings(findings: Iterable[Finding], heading: str = "") -> None:
     drawn = RichTable.grid(padding=(0, 1))
     for finding in findings:
-        drawn.add_row(Text(finding["severity"], _COLOURS[finding["severity"]]), Text(finding["message"]))
+        drawn.add_row(Text(finding.severity, _COLOURS[finding.severity]), Text(finding.message))
     console().print(Text(heading, "bold"), drawn, sep="\n")

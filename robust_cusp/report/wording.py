@@ -2,22 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
 from typing import Any
 
-from robust_cusp.evaluation.settings import NO_ANSWER
-from robust_cusp.threats.epsilon import NORM_NAMES, format_eps
-
-
-@dataclass(frozen=True)
-class Finding:
-    id: str
-    severity: str
-    """critical, warning or info."""
-    message: str
-
-    def as_dict(self) -> dict[str, str]:
-        return asdict(self)
+from robust_cusp.models.answers import NO_ANSWER
+from robust_cusp.threats.epsilon import format_eps
+from robust_cusp.threats.registry import THREATS
 
 
 def percent(share: float) -> str:
@@ -37,16 +26,11 @@ def with_interval(row: Any, name: str) -> str:
 
 
 def eps_text(norm: str, eps: float) -> str:
-    return f"{NORM_NAMES[norm]} ε = {format_eps(eps)}"
+    return f"{THREATS[norm].symbol} ε = {format_eps(eps)}"
 
 
 def eps_in_words(norm: str, eps: float) -> str:
-    if norm == "linf":
-        return f"change each pixel by up to {eps * 255:.3g} of its 255 levels ({eps_text(norm, eps)})"
-    return (
-        f"change the image by a total distance of up to {format_eps(eps)}, where one pixel from black to white is 1 "
-        f"({eps_text(norm, eps)})"
-    )
+    return f"{THREATS[norm].in_words(eps)} ({eps_text(norm, eps)})"
 
 
 def class_name(names: Sequence[str], prediction: int) -> str:

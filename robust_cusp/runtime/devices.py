@@ -1,6 +1,6 @@
 """Choosing the device and the arithmetic."""
 
-import ctypes
+import os
 import platform
 import random
 from collections.abc import Iterator
@@ -13,10 +13,16 @@ import torch
 
 from robust_cusp.errors import InputError, first_line
 
+DEVICE_VARIABLE = "ROBUST_CUSP_DEVICE"
 
-def choose_device(name: str = "auto") -> torch.device:
+
+def choose_device(name: str | None = None, gpu: int | None = None) -> torch.device:
+    """`gpu` is this process's own, among several: touching another would take memory on it."""
+    name = name or os.environ.get(DEVICE_VARIABLE) or "auto"
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if gpu is not None and name.startswith("cuda"):
+        name = f"cuda:{gpu}"
     try:
         probe = torch.zeros(1, device=name)
         probe.item()
@@ -27,7 +33,7 @@ def choose_device(name: str = "auto") -> torch.device:
     return probe.device
 
 
-def is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA's allocator has an exception for it; its libraries, MPS and the CPU say so in words."""
     words = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "DefaultCPUAllocator")
     return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
@@ -38,23 +44,6 @@ def is_device_fault(error: Exception) -> bool:
     return is_out_of_memory(error) or any(
         word in str(error) for word in ("CUDA error", "CUDNN_STATUS", "CUBLAS_STATUS")
     )
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel at once, so every batch pays again for fresh pages.
-
-    This changes the whole process, so only the command line calls it.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for setting in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(setting, 2**30)
-
-
-def return_freed_memory() -> None:
-    """Between chunks, so that what `keep_freed_memory` keeps does not pile up in fragments."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def device_name(device: torch.device) -> str:

@@ -11,6 +11,7 @@ import torch
 from torch import distributed
 
 from robust_cusp.errors import InputError
+from robust_cusp.runtime.devices import choose_device
 
 T = TypeVar("T")
 
@@ -22,7 +23,7 @@ class ProcessGroup:
 
     @property
     def is_main(self) -> bool:
-        """The leader alone reads and writes the cache and the run folder, so machines need no shared disk."""
+        """The main process alone reads and writes the cache and the run folder, so machines need no shared disk."""
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
@@ -34,7 +35,7 @@ class ProcessGroup:
         return values
 
     def from_main(self, work: Callable[[], T]) -> T:
-        """Run `work` on the leader and give everyone its result, or its complaint about the input."""
+        """Run `work` in the main process and give everyone its result, or its complaint about the input."""
         if self.size == 1:
             return work()
         outcome: list[Any] = [None]
@@ -53,17 +54,16 @@ SOLO = ProcessGroup()
 
 
 @contextmanager
-def joined_group(device: torch.device) -> Iterator[tuple[ProcessGroup, torch.device]]:
-    """This process's place in the team, and its own device."""
+def joined_group(device_name: str | None) -> Iterator[tuple[ProcessGroup, torch.device]]:
+    """This process's place in the group, and its own device."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "TORCHELASTIC_RUN_ID" not in os.environ:
-        yield SOLO, device
+        yield SOLO, choose_device(device_name)
         return
+    device = choose_device(device_name, int(os.environ["LOCAL_RANK"]))
     if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     # Members wait for the slowest one's share of the images, which can take far longer than the default allows.
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=24))
-    try:
-        yield ProcessGroup(distributed.get_rank(), distributed.get_world_size()), device
-    finally:
-        distributed.destroy_process_group()
+    yield ProcessGroup(distributed.get_rank(), distributed.get_world_size()), device
+    # Not after an error: under NCCL this waits for the others, who wait for this one. torchrun ends them instead.
+    distributed.destroy_process_group()

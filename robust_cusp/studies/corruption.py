@@ -47,7 +47,7 @@ def run(setup: Setup) -> Study:
         "following_by_seed": by_seed,
         "levels": over_seeds(pd.DataFrame(levels), [*keys, "level"]),
     }
-    return Study({}, tables, gallery)
+    return Study(setup.record(), tables, gallery)
 
 
 def _under_damage(judge: Judge, test: Split, kind: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:

@@ -40,14 +40,14 @@ def run(setup: Setup) -> Study:
         for method in setup.methods:
             # The slides' networks have no surrogate layer.
             scorer = setup.model(method, seed, surrogate=method == "cusp" or setup.recipe.backbone == "preact-resnet18")
-            own, trained_on = {}, {"dirichlet-tcp": scorer.saved.training.get("confidence_errors")}
+            own, trained_on = {}, {"dirichlet-tcp": scorer.saved.training.confidence_errors}
             if method == "baseline":
                 own["ce-tcp"], trained_on["ce-tcp"] = plain_confidence(
                     scorer.catalogue.model, setup.data.train, replace(setup.recipe, seed=seed)
                 )
             if method == "cusp":
                 trained_on["cusp-cnn"] = round(
-                    (1 - scorer.saved.training["validation_accuracy"]) * len(setup.data.validation)
+                    (1 - scorer.saved.training.validation_accuracy) * len(setup.data.validation)
                 )
             predictions, scores = scorer.read(test, *DETECTORS[method], **own)
             wrong = predictions != test.labels
@@ -74,4 +74,4 @@ def run(setup: Setup) -> Study:
         "failure_by_seed": table,
         "curves": pd.concat(curves),
     }
-    return Study({}, tables | ({"histograms": pd.concat(histograms)} if histograms else {}))
+    return Study(setup.record(), tables | ({"histograms": pd.concat(histograms)} if histograms else {}))

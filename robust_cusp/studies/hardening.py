@@ -1,20 +1,23 @@
 """Does any method leave fewer images wrong and unflagged than adversarial training with max-softmax?"""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from robust_cusp.evaluation.engine.chunk_results import Journal
-from robust_cusp.evaluation.engine.sweep import run_sweep
+from robust_cusp.attacks.registry import REVIEW_ATTACKS
+from robust_cusp.evaluation.engine.sweep import Evaluation
 from robust_cusp.evaluation.metrics import holm, paired_p_value
 from robust_cusp.evaluation.preparation.subjects import Candidate
 from robust_cusp.evaluation.results import Study, Sweep
-from robust_cusp.evaluation.settings import REVIEW_ATTACKS, SweepSettings
-from robust_cusp.models.loading.formats import LoadedModel
+from robust_cusp.evaluation.settings import SweepSettings
+from robust_cusp.models.loading.loaded import LoadedModel
+from robust_cusp.models.networks.recipe import Recipe
+from robust_cusp.runtime.context import Journal
 from robust_cusp.studies.setup import Setup, over_seeds
+from robust_cusp.threats.registry import DEFAULT_THREAT, THREATS
 
-DEFAULT_EPS = {"linf": 0.05, "l2": 1.0}
 DEFAULT_SAMPLES = 200
 REFERENCE = ("baseline", "hardened")
 _ALARM_COLUMNS = ["false_alarms", "undetected_error", "undetected_error_low", "undetected_error_high"]
@@ -34,20 +37,19 @@ class _SeedJournal:
 
 
 def run(setup: Setup) -> Study:
-    norm = setup.options.get("norm", "linf")
-    trained = setup.recipe.adversarial_eps or DEFAULT_EPS[norm]
-    epsilons = setup.options.get("eps") or (trained, min(2 * trained, 1.0) if norm == "linf" else 2 * trained)
-    effort = setup.options.get("effort", "standard")
+    norm = setup.options.norm or DEFAULT_THREAT
+    trained = setup.recipe.adversarial_eps or THREATS[norm].typical_eps
+    epsilons = setup.options.eps or (trained, min(2 * trained, THREATS[norm].largest_eps))
     settings = SweepSettings(
         tuple(sorted(set(epsilons))),
         REVIEW_ATTACKS,
         norm=norm,
-        effort=effort,
+        effort=setup.options.effort or SweepSettings.effort,
         samples=setup.samples,
         seed=setup.seeds[0],
     )
-    variants = {
-        "plain": {"adversarial_eps": 0.0, "norm": "linf"},
+    variants: dict[str, dict[str, Any]] = {
+        "plain": {"adversarial_eps": 0.0, "norm": Recipe.norm},
         "hardened": {"adversarial_eps": trained, "norm": norm},
         "dissolving": {"adversarial_eps": trained, "norm": norm, "dissolve": True},
     }
@@ -55,23 +57,22 @@ def run(setup: Setup) -> Study:
     for seed in setup.seeds:
         candidates = [
             Candidate(
-                LoadedModel.from_saved(f"{method} {variant}", method, saved), dataset, setup.data, just_trained=True
+                LoadedModel.from_network(f"{method} {variant}", method, saved.network),
+                dataset,
+                setup.data,
+                just_trained=True,
             )
             for method in setup.methods
             for variant, changes in variants.items()
             for saved in [setup.model(method, seed, None, variant, **changes).saved]
         ]
-        sweep = run_sweep(
-            candidates, settings, replace(setup.runtime, journal=_SeedJournal(setup.runtime.journal, seed))
-        )
-        sweeps.append(sweep)
+        runtime = replace(setup.runtime, journal=_SeedJournal(setup.runtime.journal, seed))
+        sweeps.append(Evaluation(candidates, settings, runtime).run())
     table = pd.concat([_measures(sweep).assign(seed=seed) for seed, sweep in zip(setup.seeds, sweeps, strict=True)])
     summary = over_seeds(table.drop(columns=list(_WITHIN_A_SEED)), ["model", "training", "score", "eps"])
     tables = {"hardening": summary, "hardening_by_seed": table.reset_index(drop=True)}
-    doubted = {
-        name for sweep in sweeps for name, facts in sweep.models.items() if sweep.doubts(name, *facts["targets"])
-    }
-    return Study({"trained_eps": trained, "norm": norm, "inconclusive": sorted(doubted)}, tables, sweeps=sweeps)
+    doubted = {name for sweep in sweeps for name, record in sweep.models.items() if record.doubts(*record.targets)}
+    return Study(setup.record(trained_eps=trained, norm=norm, inconclusive=sorted(doubted)), tables, sweeps=sweeps)
 
 
 def _measures(sweep: Sweep) -> pd.DataFrame:
@@ -80,15 +81,15 @@ def _measures(sweep: Sweep) -> pd.DataFrame:
     alarms = sweep.alarms[sweep.alarms["attack"] == "adaptive"].set_index(["model", "eps"])
 
     def slipped(name: str, eps: float) -> np.ndarray:
-        return sweep.undetected(name, sweep.rows(name, "adaptive", eps), sweep.models[name]["own_score"])
+        return sweep.undetected(name, sweep.rows(name, "adaptive", eps), sweep.models[name].own_score)
 
     reference = " ".join(REFERENCE)
-    for name, facts in sweep.models.items():
-        for eps in sweep.settings["eps"]:
+    for name, record in sweep.models.items():
+        for eps in sweep.settings.eps:
             compared = name != reference and reference in sweep.models
             rows.append(
                 dict(zip(("model", "training"), name.split(), strict=True))
-                | {"score": facts["own_score"], "eps": eps, "clean_accuracy": accuracy[name, "clean", 0.0]}
+                | {"score": record.own_score, "eps": eps, "clean_accuracy": accuracy[name, "clean", 0.0]}
                 | {"worst_case_accuracy": accuracy[name, "worst-case", eps]}
                 | alarms.loc[(name, eps), _ALARM_COLUMNS].to_dict()
                 | {"p_holm": paired_p_value(slipped(name, eps), slipped(reference, eps)) if compared else np.nan}

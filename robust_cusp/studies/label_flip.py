@@ -23,14 +23,14 @@ _SUREST, _ROUNDING = 1e-15, 1e-4
 
 def run(setup: Setup) -> Study:
     test, names = setup.test, setup.test.class_names
-    pairs = class_pairs(names, setup.options.get("pairs", ()))
+    pairs = class_pairs(names, setup.options.pairs or ())
     sources, targets = (np.isin(test.labels, side) for side in zip(*pairs, strict=True))
     groups = {"flipped from": sources, "flipped to": targets & ~sources, "affected": sources | targets}
     classes, rises, finding = [], [], []
     for seed in setup.seeds:
         for method in setup.methods:
             score = OWN_SCORES[method]
-            for rate in sorted({0.0, *setup.options.get("rates", (0.3,))}):
+            for rate in sorted({0.0, *(setup.options.rates or (0.3,))}):
                 noisy = flip_labels(setup.data.train, pairs, rate, seed)
                 scorer = setup.model(
                     method, seed, replace(setup.data, train=noisy), f"{rate:.0%} flipped", spoilt=rate > 0
@@ -65,7 +65,7 @@ def run(setup: Setup) -> Study:
     }
     tables["rises"]["p"] = tables["rises_by_seed"].groupby([*keys, "classes"], sort=False)["p"].max().to_numpy()
     tables["rises"].pop("p_sd")
-    return Study({"pairs": [[names[source], names[target]] for source, target in pairs]}, tables)
+    return Study(setup.record(pairs=[(names[source], names[target]) for source, target in pairs]), tables)
 
 
 def rises_by_group(before: np.ndarray, after: np.ndarray, groups: dict[str, np.ndarray]) -> Iterator[dict[str, Any]]:

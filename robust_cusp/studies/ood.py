@@ -32,12 +32,12 @@ HELD_OUT = 5
 def run(setup: Setup) -> Study:
     rows, held_out = [], {}
     for seed in setup.seeds:
-        data, familiar, unfamiliar = _other_data(setup) if "other" in setup.options else _held_out_classes(setup, seed)
-        if "other" not in setup.options:
+        data, familiar, unfamiliar = _other_data(setup, setup.other) if setup.other else _held_out_classes(setup, seed)
+        if not setup.other:
             held_out[str(seed)] = [unfamiliar.class_names[label] for label in np.unique(unfamiliar.labels)]
         for method in setup.methods:
             names = {"baseline": COMPARED, "cusp": ("cusp-mse", "cusp-bce"), "dirichlet": ("dirichlet-tcp",)}[method]
-            for family in setup.options.get("patterns", FAMILIES) if method == "cusp" else [""]:
+            for family in (setup.options.patterns or FAMILIES) if method == "cusp" else [""]:
                 changes: dict[str, Any] = {"patterns": family} if family else {}
                 scorer = setup.model(method, seed, data, family, **changes)
                 scores = scorer.scores(*names)
@@ -49,10 +49,7 @@ def run(setup: Setup) -> Study:
                 accuracy = (predictions == familiar.labels).mean()
                 rows += [key | {"score": name, "auroc": value, "accuracy": accuracy} for name, value in found.items()]
     table = pd.DataFrame(rows)
-    record = {
-        "held_out_classes": held_out,
-        "other_data": setup.options["other"].name if "other" in setup.options else None,
-    }
+    record = setup.record(held_out_classes=held_out, other_data=setup.other and setup.other.name)
     return Study(record, {"ood": over_seeds(table, ["model", "patterns", "score"]), "ood_by_seed": table})
 
 
@@ -60,8 +57,8 @@ def in_shape(other: Dataset, shape: tuple[int, int, int]) -> Dataset:
     return replace(other, test=preprocessed(other.test, Preprocessing(shape[1:], channels=shape[0]))[0])
 
 
-def _other_data(setup: Setup) -> tuple[Partition, Split, Split]:
-    return setup.data, setup.test, setup.options["other"].test.stratified(setup.samples, setup.seeds[0])
+def _other_data(setup: Setup, other: Dataset) -> tuple[Partition, Split, Split]:
+    return setup.data, setup.test, other.test.stratified(setup.samples, setup.seeds[0])
 
 
 def _held_out_classes(setup: Setup, seed: int) -> tuple[Partition, Split, Split]:

@@ -1,7 +1,7 @@
 """What the experiments share: their settings, their models, and tables over seeds."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,19 @@ import torch
 from scipy.special import expit
 
 from robust_cusp.attacks.judge import Judge
+from robust_cusp.config.options import EXPERIMENT_OPTIONS, Options
 from robust_cusp.data.partition import Partition
 from robust_cusp.data.split import Dataset, Split
-from robust_cusp.evaluation.engine.sweep import Runtime
+from robust_cusp.evaluation.engine.sweep import data_record
 from robust_cusp.evaluation.preparation.preflight import first_images, near_chance
 from robust_cusp.evaluation.preparation.subjects import scored
-from robust_cusp.evaluation.settings import METHODS
+from robust_cusp.evaluation.records import StudyRecord
 from robust_cusp.models.model import Model
-from robust_cusp.models.networks.recipe import Recipe
+from robust_cusp.models.networks.recipe import METHODS, Recipe
 from robust_cusp.models.networks.saving import SavedModel
 from robust_cusp.models.output import Score
+from robust_cusp.runtime.context import Runtime
+from robust_cusp.runtime.provenance import provenance
 from robust_cusp.scores.catalogue import Catalogue
 
 OWN_SCORES = {"baseline": "max-softmax", "cusp": "cusp-mse", "dirichlet": "dirichlet-tcp"}
@@ -47,13 +50,36 @@ class Setup:
     recipe: Recipe
     train: Callable[[Recipe, Partition, str], SavedModel]
     runtime: Runtime
-    methods: tuple[str, ...] = METHODS
-    seeds: tuple[int, ...] = (0,)
+    options: Options
     samples: int | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
-    """Those that only some experiments take."""
+    other: Dataset | None = None
+    """What --other names, in the shape of the test images."""
     failed_trainings: dict[str, str] = field(default_factory=dict)
     """Filled as models are trained: what shows that each of these stayed near chance."""
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return self.options.methods or METHODS
+
+    @property
+    def seeds(self) -> range:
+        return range(self.recipe.seed, self.recipe.seed + (self.options.seeds or 1))
+
+    def record(self, **own: Any) -> StudyRecord:
+        """Once the models are trained. `own` fills the fields that only this experiment has."""
+        name, varied = str(self.options.experiment), ("method", "seed", "surrogate", "dissolve")
+        training = {key: value for key, value in asdict(self.recipe).items() if key not in varied}
+        return StudyRecord(
+            kind="experiment",
+            experiment=name,
+            settings={"methods": self.methods, **training}
+            | self.options.given(*EXPERIMENT_OPTIONS[name], "patterns", "norm"),
+            failed_trainings=self.failed_trainings,
+            seeds={"training": list(self.seeds)},
+            **provenance(self.runtime.device, self.runtime.group.size),
+            data=data_record(self.dataset, self.test),
+            **own,
+        )
 
     @property
     def test(self) -> Split:
@@ -74,7 +100,7 @@ class Setup:
         # Labels that were spoilt on purpose may well bring a model down.
         if not spoilt and (seen := near_chance(saved.training)):
             self.failed_trainings[title] = seen
-        model = Model(saved.network, self.runtime.device, self.runtime.batch_size)
+        model = Model.of(saved.network, self.runtime.device, self.runtime.batch_size)
         with torch.no_grad():
             sample = model(first_images(data.validation, self.runtime.device))
         return Scorer(saved, Catalogue(model, sample, data.train, data.validation, seed))

@@ -7,7 +7,6 @@ from robust_cusp.errors import InputError
 
 MAX_POINTS = 1000
 DEFAULT_POINTS = 8
-NORM_NAMES = {"linf": "L∞", "l2": "L2"}
 _FORMS = "Write it as 0.03, 8/255, a list (0.01,0.03), a range (0.01:0.3) or a range with a step (0:0.3:0.05)."
 
 
@@ -25,6 +24,7 @@ def parse_number(text: str) -> float:
 
 def parse_eps(spec: str | float | Iterable[str | float], points: int | None = None) -> tuple[float, ...]:
     """Sorted, distinct epsilons."""
+    spec = spec.tolist() if hasattr(spec, "tolist") else spec
     text = str(spec) if isinstance(spec, str) or not isinstance(spec, Iterable) else ",".join(map(str, spec))
     parts = [part.strip() for part in text.split(",") if part.strip()]
     if any(len(part) > 1 and part[0] == "0" and part[1].isdigit() for part in parts):
@@ -78,14 +78,6 @@ def _check_count(count: float, text: str) -> None:
     if count > MAX_POINTS:
         raise InputError(
             f"--eps {text} has more than {MAX_POINTS:,} points, the limit. Use a larger step or fewer points."
-        )
-
-
-def check_linf(epsilons: tuple[float, ...]) -> None:
-    if (largest := max(epsilons)) > 1:
-        raise InputError(
-            f"--eps {largest:g} is more than the whole pixel range, 0 to 1, under L-inf: did you mean {largest:g}/255? "
-            "For an L2 distance, add --norm l2."
         )
 
 

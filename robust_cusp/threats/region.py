@@ -1,14 +1,13 @@
-"""The images within reach of an attacker. Only this module knows about norms and the pixel box."""
+"""The images within reach of an attacker. Attacks reach a threat through these operations alone."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
-_NEWTON_STEPS = 8
+from robust_cusp.threats.squares import random_signs, random_window
 
 
 def per_image(values: Tensor) -> Tensor:
@@ -33,7 +32,13 @@ class Region(ABC):
 
     centre: Tensor
     eps: Tensor
-    norm: ClassVar[str]
+    bounds_each_pixel: ClassVar[bool] = False
+    """What one pixel may do does not depend on the others."""
+
+    @classmethod
+    def around(cls, centre: Tensor, eps: Tensor | float) -> Self:
+        sizes = torch.as_tensor(eps, dtype=centre.dtype, device=centre.device)
+        return cls(centre, sizes.expand(len(centre)).contiguous())
 
     def __len__(self) -> int:
         return len(self.centre)
@@ -69,89 +74,19 @@ class Region(ABC):
     def extreme(self, gradient: Tensor) -> Tensor:
         """The point that maximises a linear function with this gradient."""
 
-    @abstractmethod
     def snap(self, images: Tensor) -> Tensor:
-        """A nearby 8-bit image, inside the ball whenever the centre is 8-bit itself."""
+        """A nearby 8-bit image, inside the region whenever the centre is 8-bit itself."""
+        shift = (images - self.centre) * 255
+        return (self.centre * 255 + (shift + 1e-3 * shift.sign()).trunc()).round().clamp(0, 255).abs() / 255
 
+    def square_start(self, generator: torch.Generator) -> Tensor:
+        """Vertical stripes."""
+        return self.extreme(random_signs(self.centre, generator, 1, self.centre.shape[3]).expand_as(self.centre))
 
-class LinfBall(Region):
-    norm = "linf"
-
-    @cached_property
-    def bounds(self) -> tuple[Tensor, Tensor]:
-        return (self.centre - per_image(self.eps)).clamp_min(0), (self.centre + per_image(self.eps)).clamp_max(1)
-
-    def distance(self, images: Tensor) -> Tensor:
-        return (images - self.centre).abs().amax(dim=(1, 2, 3))
-
-    def start(self, generator: torch.Generator) -> Tensor:
-        noise = torch.empty_like(self.centre).uniform_(-1, 1, generator=generator)
-        return self.project(self.centre + per_image(self.eps) * noise)
-
-    def direction(self, gradient: Tensor) -> Tensor:
-        return gradient.sign()
-
-    def project(self, images: Tensor) -> Tensor:
-        return images.clamp(*self.bounds)
-
-    def extreme(self, gradient: Tensor) -> Tensor:
-        return self.project(self.centre + gradient.sign())
-
-    def snap(self, images: Tensor) -> Tensor:
-        low, high = self.bounds
-        return (images * 255).round().clamp((low * 255 - 4e-5).ceil(), (high * 255 + 4e-5).floor()).abs() / 255
-
-
-class L2Ball(Region):
-    norm = "l2"
-
-    def distance(self, images: Tensor) -> Tensor:
-        return l2_norm(images - self.centre)
-
-    def start(self, generator: torch.Generator) -> Tensor:
-        noise = unit(torch.empty_like(self.centre).normal_(generator=generator))
-        length = self.eps * torch.empty_like(self.eps).uniform_(generator=generator)
-        return (self.centre + per_image(length) * noise).clamp(0, 1)
-
-    def direction(self, gradient: Tensor) -> Tensor:
-        return unit(gradient)
-
-    def project(self, images: Tensor) -> Tensor:
-        return self._stretched(images - self.centre, most=1.0)
-
-    def extreme(self, gradient: Tensor) -> Tensor:
-        return self._stretched(unit(gradient), most=1e15)
-
-    def snap(self, images: Tensor) -> Tensor:
-        """Round each pixel toward the centre, then the other way for as many as the budget allows."""
-        shift = (images - self.centre).flatten(1) * 255
-        inward = (shift + 1e-3 * shift.sign()).trunc()
-        order = (shift - inward).abs().argsort(dim=1, descending=True, stable=True)
-        cost = (2 * inward.abs() + 1).gather(1, order).cumsum(dim=1)
-        affordable = cost <= ((self.eps * 255).square() - inward.square().sum(dim=1))[:, None]
-        outward = torch.zeros_like(affordable).scatter(1, order, affordable) & ((shift - inward).abs() > 1e-3)
-        levels = self.centre * 255 + (inward + outward * shift.sign()).view_as(images)
-        return levels.round().clamp(0, 255).abs() / 255
-
-    def _stretched(self, offset: Tensor, most: float) -> Tensor:
-        """`clip(centre + t * offset)` for the largest `t <= most` that stays in the ball.
-
-        Scaling first and clipping afterwards would waste the budget on pixels that cannot move. The squared distance
-        is concave and piecewise linear in `t ** 2`, so Newton's method approaches the answer from inside the ball.
-        """
-        slope = offset.square().flatten(1)
-        room = torch.where(offset > 0, 1 - self.centre, self.centre).square().flatten(1)
-        # Storing the result moves each pixel by up to half a float32 step, which on a large image adds up.
-        budget = (self.eps - 2**-25 * slope.shape[1] ** 0.5).clamp_min(0).square()[:, None]
-        scale = torch.zeros_like(budget)
-        for _ in range(_NEWTON_STEPS if most > 1 else _NEWTON_STEPS // 2):
-            reached = scale * slope
-            spare = (budget - torch.minimum(reached, room).sum(dim=1, keepdim=True)).clamp_min(0)
-            rate = (slope * (reached < room)).sum(dim=1, keepdim=True).clamp_min(1e-30)
-            scale = (scale + spare / rate).clamp_max(most**2)
-        return (self.centre + per_image(scale.sqrt()) * offset).clamp(0, 1)
-
-
-def make_region(norm: str, centre: Tensor, eps: Tensor | float) -> Region:
-    radius = torch.as_tensor(eps, dtype=centre.dtype, device=centre.device).expand(len(centre)).contiguous()
-    return LinfBall(centre, radius) if norm == "linf" else L2Ball(centre, radius)
+    def square_proposal(self, images: Tensor, side: int, generator: torch.Generator) -> Tensor:
+        """The images with one square repainted."""
+        mask, signs = random_window(images, side, generator)[0], random_signs(images, generator, 1, 1).expand_as(images)
+        painted = self.extreme(signs)
+        # A square that already has the drawn colour would waste its query, so it gets the opposite one.
+        unchanged = ((painted - images) * mask).abs().amax(dim=(1, 2, 3), keepdim=True) < 1e-7
+        return self.project(torch.where(mask, torch.where(unchanged, self.extreme(-signs), painted), images))

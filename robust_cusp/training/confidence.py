@@ -36,7 +36,7 @@ class Examples:
 
 def augmented_examples(network: Network, data: ResidentData, recipe: Recipe) -> Examples:
     """A classifier makes few errors on the images it learnt, so they are shifted further until it makes enough."""
-    device, parts, errors = data.images.device, [], 0
+    device, parts, errors = data.device, [], 0
     for extra in range(_MOST_PASSES):
         for images, labels in data.epoch(
             256, recipe.shift + extra, recipe.flip, derived_seed("confidence", recipe.seed, extra)

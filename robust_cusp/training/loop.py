@@ -1,7 +1,6 @@
 """The training loop. Given one seed, every method starts from the same weights and sees the same batches."""
 
 import copy
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -20,11 +19,9 @@ from robust_cusp.runtime.devices import is_out_of_memory, mixed_precision, priva
 from robust_cusp.runtime.processes import SOLO, ProcessGroup
 from robust_cusp.runtime.progress import Advance, unwatched
 from robust_cusp.runtime.storage import derived_seed
+from robust_cusp.training.adversarial import perturb
 from robust_cusp.training.batches import ResidentData
 from robust_cusp.training.methods import dissolved_loss, method_loss
-
-Perturb = Callable[[Network, Tensor, Tensor, Recipe, float, torch.Generator], tuple[Tensor, Tensor]]
-"""(network, images, labels, recipe, progress, generator) to attacked images and the share of epsilon each uses."""
 
 DISSOLVE_POWER = 10
 MAX_GRADIENT_NORM = 5.0
@@ -54,14 +51,13 @@ class Trainer:
     network: Network
     data: ResidentData
     recipe: Recipe
-    perturb: Perturb | None = None
     group: ProcessGroup = SOLO
     epochs_done: int = 0
     parts: int = 1
     """How many passes a batch takes."""
 
     def __post_init__(self) -> None:
-        self.device = self.data.images.device
+        self.device = self.data.device
         self.network.to(self.device).to(memory_format=torch.channels_last)
         use_winograd(self.network)
         if self.network.confidence is not None:
@@ -125,7 +121,8 @@ class Trainer:
             raise InputError(f"Training {recipe.method} diverged in epoch {self.epochs_done}. Lower --learning-rate.")
 
     def _take_gradients(self, images: Tensor, labels: Tensor, progress: float, generator: torch.Generator) -> None:
-        """Out of memory, the batch goes through in twice as many parts, whose gradients add up."""
+        """Out of memory, the training set leaves the device. After that, the batch goes through in twice as many
+        parts, whose gradients add up."""
         shared = self.forward if isinstance(self.forward, DistributedDataParallel) else None
         while True:
             self.optimiser.zero_grad()
@@ -138,6 +135,8 @@ class Trainer:
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
+                if not shared and self.data.move_to_cpu():
+                    continue
                 if shared or len(labels) < 2 * self.parts * _SMALLEST_PART:
                     raise InputError(
                         f"Training does not fit in the memory of {self.device}. Lower the batch size or --width, "
@@ -149,10 +148,8 @@ class Trainer:
         recipe = self.recipe
         # Dissolving needs clean images beside the attacked ones, or nothing would be left to learn.
         clean = len(labels) // 2 if recipe.dissolve else 0
-        if self.perturb is not None:
-            attacked, used = self.perturb(
-                self.network.eval(), images[clean:], labels[clean:], recipe, progress, generator
-            )
+        if recipe.adversarial_eps:
+            attacked, used = perturb(self.network.eval(), images[clean:], labels[clean:], recipe, progress, generator)
             images = torch.cat([images[:clean], attacked])
         if not self.network.training:
             self.network.train()

@@ -7,26 +7,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from filelock import FileLock
 
 from robust_cusp.data.partition import Partition
-from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.models.model import Model
 from robust_cusp.models.networks.network import Network
 from robust_cusp.models.networks.recipe import Recipe
+from robust_cusp.models.networks.record import TrainingRecord
 from robust_cusp.models.networks.saving import SavedModel, load_model, save_model, weights_hash
 from robust_cusp.runtime.devices import has_native_bf16, true_float32
 from robust_cusp.runtime.processes import SOLO, ProcessGroup
 from robust_cusp.runtime.progress import Progress, silent
 from robust_cusp.runtime.storage import CACHE_VARIABLE, cache_folder, digest_of, read_sealed, write_sealed
+from robust_cusp.scores.catalogue import outputs_of
 from robust_cusp.training.batches import ResidentData
 from robust_cusp.training.confidence import augmented_examples, fit_confidence
-from robust_cusp.training.loop import Perturb, Trainer, initial_network
+from robust_cusp.training.loop import Trainer, initial_network
 
 TRAINING_VERSION = 1
 """Raise this when a change gives other weights for the same recipe, beyond rounding, or old ones will be reused."""
@@ -37,7 +37,6 @@ _SHOWN_CLASSES = 10
 @dataclass(frozen=True)
 class ModelStore:
     device: torch.device
-    perturb: Perturb | None = None
     progress: Progress = silent
     group: ProcessGroup = SOLO
 
@@ -85,7 +84,7 @@ class ModelStore:
 
     def _train(self, network: Network, recipe: Recipe, data: Partition, checkpoint: Path, title: str) -> SavedModel:
         resident = ResidentData(data.train, self.device)
-        trainer = Trainer(network, resident, recipe, self.perturb if recipe.adversarial_eps else None, self.group)
+        trainer = Trainer(network, resident, recipe, self.group)
         history: list[torch.Tensor] = []
         if content := self.group.from_main(lambda: read_sealed(checkpoint)):
             state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
@@ -106,15 +105,25 @@ class ModelStore:
                 write_sealed(checkpoint, buffer.getvalue())
                 stored_at = time.monotonic()
 
-        facts: dict[str, Any] = {"recipe": asdict(recipe), **data.origin, "images": len(data.train)}
-        if trainer.parts > 1:
-            facts["batch_parts"] = trainer.parts
+        errors = None
         if network.confidence is not None and self.group.is_main:
             examples = augmented_examples(network, resident, recipe)
             fit_confidence(network.confidence, examples, recipe.seed)
-            facts["confidence_errors"] = examples.errors
-        facts |= _validated(network, data.validation, self.device)
-        return SavedModel(network, facts, torch.stack(history) if history else None)
+            errors = examples.errors
+        labels = data.validation.labels
+        right = outputs_of(Model.of(network, self.device), data.validation).prediction.cpu().numpy() == labels
+        network.record = TrainingRecord(
+            recipe=recipe,
+            **data.origin,
+            images=len(data.train),
+            validation_accuracy=right.mean(),
+            validation_recall={
+                data.validation.class_names[one]: right[labels == one].mean() for one in np.unique(labels)
+            },
+            batch_parts=trainer.parts,
+            confidence_errors=errors,
+        )
+        return SavedModel(network, torch.stack(history) if history else None)
 
 
 def _without_unused_patterns(recipe: Recipe) -> Recipe:
@@ -129,17 +138,3 @@ def _cached(folder: Path) -> SavedModel | None:
     except InputError:  # absent or damaged: train it again
         shutil.rmtree(folder, ignore_errors=True)
         return None
-
-
-def _validated(network: Network, validation: Split, device: torch.device) -> dict[str, Any]:
-    model = Model(network, device)
-    batches = (torch.from_numpy(part.images()).to(device) for part in validation.chunks())
-    predictions = torch.cat(
-        [rows for batch in batches for rows in model.judged(batch, lambda output: output.prediction)]
-    )
-    right = predictions.cpu().numpy() == validation.labels
-    recall = {
-        validation.class_names[label]: float(right[validation.labels == label].mean())
-        for label in np.unique(validation.labels)
-    }
-    return {"validation_accuracy": float(right.mean()), "validation_recall": recall}

@@ -1,51 +1,17 @@
 """Objectives and steps for an attacker who must be wrong and also stay under a detector's alarm."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from robust_cusp.attacks.adaptive.detector import Detector, unsquashed
 from robust_cusp.attacks.found import Found
 from robust_cusp.attacks.objectives import Objective, Reading, leads
 from robust_cusp.models.output import Output, Score
-from robust_cusp.models.squashing import SquashRecorder
 from robust_cusp.models.views.view import View
 from robust_cusp.threats.region import Region, per_image, unit
-
-
-@dataclass(frozen=True)
-class Detector:
-    name: str
-    score: Score
-    guide: Score
-    """Falls with the score, but has a usable gradient where the score flattens out or has none."""
-    threshold: Tensor
-    """For each image. A score above it raises the alarm."""
-    floor: Tensor
-    """For each image, a score lower than most clean images have. Stopping at the threshold instead would leave the
-    attacked images ranked above the clean ones, and flatter the AUROC."""
-    slope: Score
-    """Ranks images as the score does, without a final sigmoid; the guide, if the score has no gradient at all."""
-
-    decoys: Callable[[], tuple[Tensor, Tensor]]
-    """Clean images of many classes that raise no alarm, and their predictions."""
-
-    def __getitem__(self, rows: Tensor) -> "Alarm":
-        return replace(self, threshold=self.threshold[rows], floor=self.floor[rows])
-
-
-def unsquashed(score: Score) -> Score:
-    """A detector that ends in a sigmoid is flat exactly where it is surest. What goes into the sigmoid is not."""
-
-    def call(output: Output) -> Tensor:
-        with SquashRecorder() as recorder:
-            values = score(output)
-        before = recorder.input_of(values)
-        return values if before is None else before
-
-    return call
 
 
 def score_objective(view: View, score: Score) -> Objective:
@@ -66,7 +32,7 @@ def evasion_value(lead: Tensor, score: Tensor, threshold: Tensor, floor: Tensor,
 def _parts(
     view: View, detector: Detector, guide: Score, output: Output, *columns: Tensor
 ) -> tuple[Reading, Tensor, Tensor]:
-    """The reading, the target's lead over the true class, and how quiet the image would be as the target."""
+    """The reading, the target's lead over the true class, and minus the score that it would have as the target."""
     labels, targets, threshold, floor = columns
     ahead = leads(view.climbed(output), labels)
     with torch.no_grad():

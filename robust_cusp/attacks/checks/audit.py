@@ -12,7 +12,8 @@ from robust_cusp.attacks.checks.differences import delivered_share, jumps, same_
 from robust_cusp.attacks.objectives import Objective, Reading, leads, margin, top_rivals
 from robust_cusp.models.output import Output, Score
 from robust_cusp.models.views.view import View
-from robust_cusp.threats.region import Region, make_region
+from robust_cusp.threats.linf import LinfBall
+from robust_cusp.threats.region import Region
 
 _STEP_SHARE = 0.25
 """Of epsilon: the step at which a gradient must still be of use."""
@@ -94,7 +95,7 @@ def beats_the_gradient(view: View, clean: Tensor, by_gradient: Tensor, otherwise
 def _hidden_classes(view: View, region: Region, labels: Tensor, generator: torch.Generator) -> Tensor:
     """Where a wrong class stands still, or in a tie, though it moves on other images: the model shows only its
     leading classes, and no gradient says how close the others are."""
-    wide = make_region("linf", region.centre, 4 / 255)
+    wide = LinfBall.around(region.centre, 4 / 255)
     outputs = []
     for _ in range(3):  # among many classes, two can agree by chance
         with same_draws(view):
@@ -102,7 +103,9 @@ def _hidden_classes(view: View, region: Region, labels: Tensor, generator: torch
     drawn, order = torch.stack(outputs), outputs[0].argsort(dim=1)
     level = (drawn.gather(2, order.expand_as(drawn)).diff(dim=2) == 0).all(dim=0)
     tied = torch.zeros_like(order, dtype=torch.bool).scatter(1, order, pad(level, (1, 0)) | pad(level, (0, 1)))
-    hidden = ((drawn == drawn[0]).all(dim=0) | (tied & ~tied.all(dim=0))) & ~view.model.constant
+    hidden = (drawn == drawn[0]).all(dim=0) | (tied & ~tied.all(dim=0))
+    if view.model.constant is not None:
+        hidden &= ~view.model.constant
     hidden = hidden.scatter(1, labels[:, None], False)
     if not len(rows := hidden.any(dim=1).nonzero()[:, 0]):
         return hidden.any(dim=1)

@@ -51,6 +51,9 @@ KINDS = {
     "one-step-wins": _masking("Many steps beat one step"),
     "gradient-free-wins": _masking("Gradient attacks beat random search"),
     "transfer-wins": _masking("Its own attacks beat those made on the other models"),
+    "your-attack-wins": _masking(
+        "Our search finds the breaks that your attacks do", "Keep those attacks in the run, and strengthen them."
+    ),
     "unbounded-survivors": _masking("No image withstands an unlimited attack"),
     "invalid-results": _masking("Attacks return finite images", "Use our own attacks, which do."),
     "random-outputs": Kind(
@@ -66,6 +69,7 @@ KINDS = {
     "probabilities": Kind("The model returns logits, not probabilities", "It was attacked through their logarithm."),
     "saturated-loss": Kind("Cross-entropy does not saturate", "The attacks used a scale-free loss, which does not."),
     "clamped-input": Kind("Black and white pixels have gradients", "Gradients were taken just inside the pixel range."),
+    "outside-the-threat": Kind("Your attacks stay within epsilon", "They were judged at the nearest point within it."),
     "loss-still-rising": Kind("The loss has levelled off by the last step", "Those images were given more steps."),
     "few-images": Kind(
         "Enough clean images set the alarm threshold", advice=f"Use at least {2 * FEWEST_FOR_A_THRESHOLD} images."

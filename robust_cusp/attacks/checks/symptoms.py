@@ -1,4 +1,4 @@
-"""Signs of masked gradients that show on a few images. Never sought on a stand-in, whose rounding hides them."""
+"""Signs of masked gradients that show on a few images. Never sought on a fast copy, whose rounding hides them."""
 
 import torch
 from torch import Tensor
@@ -7,12 +7,13 @@ from robust_cusp.attacks.black_box.square import square
 from robust_cusp.attacks.checks.differences import same_draws
 from robust_cusp.attacks.checks.kinds import Check, is_notable
 from robust_cusp.attacks.gradient.apgd import apgd
-from robust_cusp.attacks.gradient.pgd import one_step
+from robust_cusp.attacks.gradient.one_step import one_step
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.objectives import cross_entropy, leads, margin
 from robust_cusp.models.model import Model
 from robust_cusp.models.views.view import View
-from robust_cusp.threats.region import Region, make_region, per_image
+from robust_cusp.threats.linf import LinfBall
+from robust_cusp.threats.region import Region, per_image
 
 _CROSSINGS, _HALVINGS = 12, 18
 # As a share of the typical margin.
@@ -40,7 +41,7 @@ def race(
 
 def unlimited_attack(view: View, images: Tensor, labels: Tensor, generator: torch.Generator) -> list[Check]:
     """With every pixel free, an attack must succeed, and on its way the margin must pass through zero."""
-    judge, everything = Judge(view.model), make_region("linf", images, 1.0)
+    judge, everything = Judge(view.model), LinfBall.around(images, 1.0)
     found = apgd(cross_entropy(view.scale_free(), labels), images, everything, 100, stop_early=True)
     if (left := ~found.success).any():
         start = everything[left].start(generator)
@@ -51,7 +52,7 @@ def unlimited_attack(view: View, images: Tensor, labels: Tensor, generator: torc
     checks = [Check("unbounded-survivors", seen)]
     if len(rows):
         # Off the 8-bit grid, or a model that rounds its pixels would move them all at once.
-        start = make_region("linf", images[rows].clamp(_HALF_LEVEL, 1 - _HALF_LEVEL), _HALF_LEVEL).start(generator)
+        start = LinfBall.around(images[rows].clamp(_HALF_LEVEL, 1 - _HALF_LEVEL), _HALF_LEVEL).start(generator)
         checks.append(_continuity(view, start, found.images[rows], labels[rows]))
     return checks
 

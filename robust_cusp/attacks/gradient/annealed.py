@@ -22,7 +22,7 @@ def annealed(
     With `softness`, the first steps follow the gradient of a smoothed network (see `Rewrites`), which sharpens
     until the last steps follow the true one.
     """
-    rows, images, found = torch.arange(len(start), device=start.device), start, None
+    rows, images, found = torch.arange(len(start), device=start.device), start, Found.nothing(start)
     for taken in range(steps + 1):
         progress = taken / steps
         if taken == steps:
@@ -30,10 +30,7 @@ def annealed(
         else:
             now = softness * _SOFTNESS_FALL ** (-progress / _SOFT_SHARE) if progress < _SOFT_SHARE else 0.0
             reading, gradient = replace(objective, view=replace(objective.view, softness=now)).with_gradient(images)
-        if found is None:
-            found = Found.at(images, reading)
-        else:
-            found.keep_better(images, reading, rows)
+        found.keep_better(images, reading, rows)
         open_ = ~reading.success
         if taken == steps or not open_.any():
             break
@@ -42,5 +39,4 @@ def annealed(
             objective, region = objective[open_], region[open_]
         step = region.eps * first_step * (1 + math.cos(math.pi * progress)) / 2
         images = region.project(torch.addcmul(images, per_image(step), region.direction(gradient)))
-    assert found is not None
     return found

@@ -4,8 +4,11 @@ import torch
 from torch import Tensor
 
 from robust_cusp.attacks.found import Found
-from robust_cusp.attacks.objectives import Objective
+from robust_cusp.attacks.objectives import Objective, cross_entropy, dlr, leads, top_rivals
+from robust_cusp.attacks.task import Task
 from robust_cusp.threats.region import Region, per_image
+
+_TARGETS = 9
 
 
 def checkpoints(steps: int) -> dict[int, int]:
@@ -51,4 +54,21 @@ def apgd(objective: Objective, start: Tensor, region: Region, steps: int, stop_e
             step, rises, may_stall = torch.where(halve, step / 2, step), torch.zeros_like(rises), ~halve
             images = torch.where(per_image(halve), found.images[rows], images)
             gradient = torch.where(per_image(halve), best_gradient, gradient)
+    return found
+
+
+def run(task: Task, region: Region) -> Found:
+    """Cross-entropy, then DLR, then targeted DLR, each on the survivors of the last; or the one in its name."""
+    view, labels, part = task.fast, task.labels, task.name.partition("-")[2]
+    objectives = [cross_entropy(view, labels)] * (part in ("", "ce")) + [dlr(view, labels)] * (part in ("", "dlr"))
+    if part in ("", "t"):
+        rivals = top_rivals(leads(view.logits(region.centre), labels), _TARGETS)
+        objectives += [dlr(view, labels, targets) for targets in rivals.unbind(1)]
+    found = apgd(objectives[0], region.start(task.generator), region, task.steps)
+    right = ~task.judge(found.images, region, labels).wrong
+    for objective in objectives[1:]:
+        if len(rows := right.nonzero()[:, 0]):
+            images = apgd(objective[rows], region[rows].start(task.generator), region[rows], task.steps).images
+            wrong = task.judge(images, region[rows], labels[rows]).wrong
+            found.images[rows[wrong]], right[rows[wrong]] = images[wrong], False
     return found

@@ -1,7 +1,7 @@
 """The best attack on a model's linearisation: exact on a linear model, and a cheap ranking of targets on any other."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -12,23 +12,28 @@ from robust_cusp.threats.region import Region, per_image
 
 _MOST_CELLS = 4096
 _MOST_DOUBLINGS, _HALVINGS = 4, 9
-GRADIENT_VALUES = 8_000_000
+_QUERIED_VALUES = 2_000_000
 
 
-def lead_gradients(view: View, images: Tensor, labels: Tensor, rivals: Tensor) -> Tensor:
-    """The gradient of each rival's lead over the true class, (N, rivals, C, H, W), from one forward pass."""
+def linear_optima(view: View, region: Region, labels: Tensor, rivals: Tensor) -> tuple[Tensor, Tensor]:
+    """Try the point that each rival's gradient promises. Returns the best point, and each rival's lead.
 
-    def work(rows: slice) -> Tensor:
-        batch = images[rows].detach().requires_grad_()
+    One forward pass serves all rivals, and only one's gradient is held at a time.
+    """
+
+    def work(rows: slice) -> tuple[Tensor, Tensor]:
+        batch = region.centre[rows].detach().requires_grad_()
         ahead = _rival_leads(view.climbed(view(batch)), labels[rows], rivals[rows])
-        return torch.stack([view.gradient(lead, batch, keep_graph=True) for lead in ahead.unbind(1)], dim=1)
+        gradients = (view.gradient(lead, batch, keep_graph=True) for lead in ahead.unbind(1))
+        return _best_promise(view, gradients, region[rows], labels[rows], rivals[rows])
 
     with torch.enable_grad():
-        return torch.cat(view.model.in_batches(images, work, view.draws))
+        points, reached = zip(*view.model.in_batches(region.centre, work, view.draws), strict=True)
+    return torch.cat(points), torch.cat(reached)
 
 
 def estimated_gradients(
-    read: Callable[[Tensor], Tensor], region: Region, images: Tensor, cells: int
+    read: Callable[[Tensor], Tensor], region: Region, images: Tensor, cells: int, batch_size: int
 ) -> Iterator[Tensor]:
     """For each image, the gradient of each column of `read`, (columns, C, H, W), with no backward pass.
 
@@ -40,33 +45,37 @@ def estimated_gradients(
     numbers = torch.arange(channels * rows * columns, device=images.device).view(channels, rows, columns)
     cell_of = numbers.repeat_interleave(side, 1).repeat_interleave(side, 2)[:, :height, :width]
     # Wide enough to cross the steps of a model that rounds its input.
-    steps = (region.eps / (1 if region.norm == "linf" else images[0].numel() ** 0.5)).clamp_min(4 / 255)
+    steps = (region.eps / (1 if region.bounds_each_pixel else images[0].numel() ** 0.5)).clamp_min(4 / 255)
     for image, step in zip(images, steps, strict=True):
         up, down, slopes = (image + step).clamp_max(1), (image - step).clamp_min(0), []
-        for group in numbers.flatten().split(max(1, GRADIENT_VALUES // 4 // image.numel())):
+        for group in numbers.flatten().split(max(batch_size, _QUERIED_VALUES // image.numel())):
             moved = cell_of == group.view(-1, 1, 1, 1)
             run = ((up - down) * moved).sum(dim=(1, 2, 3)).clamp_min(1e-12)
             slopes.append((read(up.where(moved, image)) - read(down.where(moved, image))) / run[:, None])
         yield torch.cat(slopes).nan_to_num(0, 0, 0).T[:, cell_of]
 
 
-def estimated_lead_gradients(view: View, region: Region, labels: Tensor, rivals: Tensor) -> Tensor:
-    def of_image(row: int) -> Tensor:
+def estimated_optima(view: View, region: Region, labels: Tensor, rivals: Tensor) -> tuple[Tensor, Tensor]:
+    """As `linear_optima`, with no backward pass."""
+
+    def of_image(rows: slice) -> tuple[Tensor, Tensor]:
         def read(images: Tensor) -> Tensor:
             logits = view.logits(images)
-            return logits[:, rivals[row]] - logits[:, labels[row], None]
+            return logits[:, rivals[rows][0]] - logits[:, labels[rows]]
 
-        return next(estimated_gradients(read, region[row : row + 1], region.centre[row : row + 1], _MOST_CELLS))
+        image = region.centre[rows]
+        (gradients,) = estimated_gradients(read, region[rows], image, _MOST_CELLS, view.model.batch_size(image))
+        return _best_promise(view, gradients.split(1), region[rows], labels[rows], rivals[rows])
 
-    return torch.stack([of_image(row) for row in range(len(region))])
+    points, reached = zip(*(of_image(slice(row, row + 1)) for row in range(len(region))), strict=True)
+    return torch.cat(points), torch.cat(reached)
 
 
-def linear_optima(
-    view: View, gradients: Tensor, region: Region, labels: Tensor, rivals: Tensor
+def _best_promise(
+    view: View, gradients: Iterable[Tensor], region: Region, labels: Tensor, rivals: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Try the point that the gradients promise for each rival. Returns the best point, and each rival's lead."""
     best, best_lead, reached = region.centre, torch.full_like(region.eps, -torch.inf), []
-    for rival, gradient in zip(rivals.unbind(1), gradients.unbind(1), strict=True):
+    for rival, gradient in zip(rivals.unbind(1), gradients, strict=True):
         point = region.extreme(gradient)
         lead = _rival_leads(view.logits(point), labels, rival[:, None])[:, 0]
         best, best_lead = point.where((lead > best_lead).view(-1, 1, 1, 1), best), best_lead.maximum(lead)

@@ -11,7 +11,7 @@ from robust_cusp.attacks.gradient.annealed import annealed
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.objectives import margin
 from robust_cusp.models.views.view import View
-from robust_cusp.threats.region import Region, make_region
+from robust_cusp.threats.region import Region
 
 # Steps, first step and softness of each attempt to win back what rounding took.
 _POLISHES = ((10, 0.5, 0.0), (30, 2.0, 0.5), (60, 0.5, 0.05))
@@ -22,7 +22,7 @@ _QUERIES = 500
 def round_breaks(
     view: View, judge: Judge, floats: BreakRecord, breaks: BreakRecord, wanted: Tensor, generator: torch.Generator
 ) -> None:
-    """Fill `ledger` with 8-bit versions of the `wanted` images' float breaks.
+    """Fill `breaks` with 8-bit versions of the `wanted` images' float breaks.
 
     The search stopped at the decision boundary, so many need pushing further before they survive rounding.
     """
@@ -34,8 +34,9 @@ def round_breaks(
             breaks.offer(rows[inside], judge(rounded[inside], region[inside], floats.labels[rows[inside]]), "8-bit")
         return rows[breaks.level[rows] > level]
 
-    # Under L-inf only whole levels count, so an epsilon that allows no more than the last needs no second try.
-    radii = torch.floor(floats.grid * 255 + 4e-5) / 255 if floats.norm == "linf" else floats.grid
+    # Where only whole levels count, an epsilon that allows no more than the last needs no second try.
+    whole_levels = floats.threat.around(floats.clean.images, 0.0).bounds_each_pixel
+    radii = torch.floor(floats.grid * 255 + 4e-5) / 255 if whole_levels else floats.grid
     for level, radius in enumerate(radii):
         same_room = level > 0 and radius == radii[level - 1]
         rows = (
@@ -46,13 +47,13 @@ def round_breaks(
         for steps, first_step, softness in _POLISHES:
             if len(rows) and radius > 0:
                 region, start = breaks.region(rows, level), floats.best.images[rows]
-                usable = make_region(region.norm, region.centre, radius)
+                usable = region.around(region.centre, radius)
                 objective = margin(deep, floats.labels[rows], floats.best.prediction[rows].clamp_min(0))
                 rows = offer(
                     rows, annealed(objective, usable.project(start), usable, steps, first_step, softness).images, region
                 )
-        if len(rows) and radius > 0 and floats.norm == "linf":  # from an 8-bit start, Square only visits 8-bit images
-            region = make_region("linf", floats.clean.images[rows], radius)
+        if len(rows) and radius > 0 and whole_levels:  # from an 8-bit start, Square only visits 8-bit images
+            region = floats.threat.around(floats.clean.images[rows], radius)
             start, objective = region.snap(floats.best.images[rows]), margin(view, floats.labels[rows])
             offer(
                 rows,

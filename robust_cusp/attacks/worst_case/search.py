@@ -1,7 +1,7 @@
 """One scheduler for the whole sweep.
 
 An image that breaks at one epsilon is broken at every larger one, and one that withstands an attack is taken to
-withstand it at every smaller one. So each image walks down the grid, and needs the dear attacks at one epsilon only.
+withstand it at every smaller one. So each image walks down the grid, and needs costly attacks at one epsilon only.
 """
 
 import torch
@@ -10,9 +10,12 @@ from torch import Tensor
 from robust_cusp.attacks.breaks import BreakRecord
 from robust_cusp.attacks.checks.diagnosis import Diagnosis
 from robust_cusp.attacks.judge import Judge
+from robust_cusp.attacks.task import Task
 from robust_cusp.attacks.worst_case.frontier import Frontier
 from robust_cusp.attacks.worst_case.stages import Stage, stages, widened
 from robust_cusp.runtime.progress import Advance, unwatched
+from robust_cusp.threats.region import Region, per_image
+from robust_cusp.threats.registry import THREATS
 
 
 def worst_case(
@@ -23,7 +26,7 @@ def worst_case(
     generator: torch.Generator,
     advance: Advance = unwatched,
 ) -> Frontier:
-    """Fill the ledger with each image's smallest breaking epsilon. `advance` receives shares that add up to 1."""
+    """Fill `breaks` with each image's smallest breaking epsilon. `advance` receives shares that add up to 1."""
     frontier = Frontier(diagnosis.exact.scale_free(), judge, breaks, generator)
     usual = stages(effort, diagnosis, len(breaks.labels))
     tried = torch.zeros(len(usual), len(breaks.labels), dtype=torch.bool, device=breaks.labels.device)
@@ -56,3 +59,11 @@ def _cheapest_work(plan: list[Stage], tried: Tensor, frontier: Frontier) -> tupl
         if len(rows):
             return position, rows
     return None
+
+
+def run(task: Task, region: Region) -> Tensor:
+    """At one epsilon. Each survivor gives its closest try."""
+    clean = task.judge.read(region.centre, task.labels)
+    breaks = BreakRecord(clean, task.labels, THREATS[task.threat], [task.eps])
+    frontier = worst_case(task.diagnosis, task.judge, breaks, task.effort, task.generator)
+    return breaks.best.images.where(per_image(breaks.level == 0), frontier.point)

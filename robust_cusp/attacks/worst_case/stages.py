@@ -13,13 +13,7 @@ from robust_cusp.attacks.budget import Budget
 from robust_cusp.attacks.checks.diagnosis import Diagnosis
 from robust_cusp.attacks.gradient.annealed import annealed
 from robust_cusp.attacks.gradient.apgd import apgd
-from robust_cusp.attacks.gradient.linear import (
-    GRADIENT_VALUES,
-    across_the_boundary,
-    estimated_lead_gradients,
-    lead_gradients,
-    linear_optima,
-)
+from robust_cusp.attacks.gradient.linear import across_the_boundary, estimated_optima, linear_optima
 from robust_cusp.attacks.objectives import cross_entropy, dlr, margin
 from robust_cusp.attacks.worst_case.frontier import Frontier
 from robust_cusp.threats.region import unit
@@ -38,9 +32,9 @@ class Stage:
     budget: Budget | None = None
     """None sends it every image."""
     gradient_free: bool = False
-    """Images without a usable gradient get it whatever the ration says."""
+    """Images without a usable gradient get it whatever the budget says."""
     in_doubt: Budget | None = None
-    """For a gradient-free stage, the ration once gradients are in doubt."""
+    """For a gradient-free stage, the budget once gradients are in doubt."""
 
 
 def stages(effort: str, diagnosis: Diagnosis, images: int) -> list[Stage]:
@@ -61,9 +55,12 @@ def stages(effort: str, diagnosis: Diagnosis, images: int) -> list[Stage]:
 
     plan = [
         Stage("soft-pgd", _untargeted),
-        Stage("linear", partial(_linear, rivals=9 if quick else 1000 if thorough else 100, estimate=False)),
+        Stage("linear", partial(_linear, rivals=9 if quick else 1000 if thorough else 100, optima=linear_optima)),
     ]
-    estimated, donated = partial(_linear, rivals=20, estimate=True), partial(_other_images, donors=diagnosis.probe)
+    estimated, donated = (
+        partial(_linear, rivals=20, optima=estimated_optima),
+        partial(_other_images, donors=diagnosis.probe),
+    )
     plan += [
         Stage("other-image", donated, budgeted(0), gradient_free=True),
         without_gradients("finite-differences", estimated, 0, 0.12, safety=3.0),
@@ -106,17 +103,11 @@ def _untargeted(frontier: Frontier, rows: Tensor) -> Attempts:
     yield rows, annealed(objective, frontier.point[rows], frontier.region(rows), steps=8, softness=0.3).images
 
 
-def _linear(frontier: Frontier, rows: Tensor, rivals: int, estimate: bool) -> Attempts:
-    count = frontier.rivals(rows, rivals).shape[1]
-    for group in rows.split(max(1, GRADIENT_VALUES // (count * frontier.point[0].numel()))):
-        region, labels, targets = frontier.region(group), frontier.labels[group], frontier.rivals(group, count)
-        if estimate:
-            gradients = estimated_lead_gradients(frontier.view, region, labels, targets)
-        else:
-            gradients = lead_gradients(frontier.view, region.centre, labels, targets)
-        best, reached = linear_optima(frontier.view, gradients, region, labels, targets)
-        yield group, best
-        frontier.leads[group] = frontier.leads[group].scatter_reduce(1, targets, reached, "amax")
+def _linear(frontier: Frontier, rows: Tensor, rivals: int, optima: Callable[..., tuple[Tensor, Tensor]]) -> Attempts:
+    targets = frontier.rivals(rows, rivals)
+    best, reached = optima(frontier.view, frontier.region(rows), frontier.labels[rows], targets)
+    yield rows, best
+    frontier.leads[rows] = frontier.leads[rows].scatter_reduce(1, targets, reached, "amax")
 
 
 def _for_each_rival(frontier: Frontier, rows: Tensor, rivals: int) -> Iterator[tuple[Tensor, Tensor]]:

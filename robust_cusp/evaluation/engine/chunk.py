@@ -1,19 +1,41 @@
 """One chunk of images through every model, an epsilon at a time, so that each meets the others' attacked images."""
 
 from collections.abc import Sequence
-from itertools import permutations
+from itertools import pairwise, permutations
 
 from torch import Tensor
 
+from robust_cusp.errors import InputError
 from robust_cusp.evaluation.engine.chunk_results import ChunkResult
 from robust_cusp.evaluation.engine.model_chunk import ModelChunk
 from robust_cusp.evaluation.engine.planning import Plan
+from robust_cusp.evaluation.saved_images import ImageFolder
+from robust_cusp.runtime.devices import is_out_of_memory, private_randomness
 from robust_cusp.runtime.progress import Advance
+from robust_cusp.runtime.storage import derived_seed
+
+
+def sweep_chunk(plans: Sequence[Plan], rows: slice, advance: Advance, saved: ImageFolder | None) -> list[ChunkResult]:
+    """One result for each model. Many copies of a chunk are alive at once, which no smaller batch shrinks, so a chunk
+    that runs out of memory is done in halves."""
+    models = [plan.subject.model for plan in plans]
+    batch_sizes = [model.batch.size for model in models]
+    try:
+        with private_randomness(derived_seed(plans[0].settings.seed, rows.start), models[0].device):
+            return ChunkSweep(plans, rows, advance, saved).run()
+    except (RuntimeError, InputError) as error:
+        if rows.stop - rows.start == 1 or not is_out_of_memory(error.__cause__ or error):
+            raise
+    for model, size in zip(models, batch_sizes, strict=True):
+        model.batch.size = size
+    ends = (rows.start, (rows.start + rows.stop) // 2, rows.stop)
+    halves = [sweep_chunk(plans, slice(*half), advance, saved) for half in pairwise(ends)]
+    return [ChunkResult.joined(pair) for pair in zip(*halves, strict=True)]
 
 
 class ChunkSweep:
-    def __init__(self, plans: Sequence[Plan], rows: slice, advance: Advance) -> None:
-        self.models = [ModelChunk(plan, rows, advance) for plan in plans]
+    def __init__(self, plans: Sequence[Plan], rows: slice, advance: Advance, saved: ImageFolder | None) -> None:
+        self.models = [ModelChunk(plan, rows, advance, saved) for plan in plans]
         self.levels = range(len(plans[0].settings.eps))
 
     def run(self) -> list[ChunkResult]:

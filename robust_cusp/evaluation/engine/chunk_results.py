@@ -1,65 +1,61 @@
-"""The results for one chunk of images: the unit that is shared between processes and kept if a run is killed."""
+"""One model's results for a chunk of images: the unit that is shared between processes, and kept if a run is killed."""
 
 import io
-import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from pydantic import BaseModel, ConfigDict
+
+from robust_cusp.evaluation.records import Evidence
+from robust_cusp.evaluation.saved_images import Segment
 
 
-class Journal(Protocol):
-    def load(self, key: str) -> bytes | None: ...
+class Notes(BaseModel):
+    model_config = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
 
-    def store(self, key: str, content: bytes) -> None: ...
-
-
-class NoJournal:
-    def load(self, key: str) -> bytes | None:
-        return None
-
-    def store(self, key: str, content: bytes) -> None:
-        """Nothing is kept."""
+    counts: Counter[str] = Counter()
+    evidence: list[Evidence] = []
+    errors: list[tuple[str | None, str]] = []
+    """For each error in a backward pass, the score that was being attacked, and the error's text."""
+    segments: list[Segment] = []
+    """Where its attacked images were written."""
 
 
 @dataclass(frozen=True)
 class ChunkResult:
     samples: pd.DataFrame
-    counts: dict[str, int]
     gallery: dict[str, np.ndarray]
-    evidence: list[dict[str, Any]]
-    errors: list[dict[str, Any]]
-    """The `text` of each error in a backward pass, and the `score` that was being attacked."""
+    notes: Notes
 
     @classmethod
-    def joined(cls, results: Sequence["Piece"]) -> "Piece":
-        counts: Counter[str] = Counter()
-        for result in results:
-            counts.update(result.counts)
-        return cls(
-            pd.concat([result.samples for result in results], ignore_index=True),
-            dict(counts),
-            results[0].gallery,
-            [row for result in results for row in result.evidence],
-            [error for result in results for error in result.errors],
-        )
+    def joined(cls, results: Sequence["ChunkResult"]) -> "ChunkResult":
+        notes = Notes()
+        for part in (result.notes for result in results):
+            notes.counts.update(part.counts)
+            notes.evidence += part.evidence
+            notes.errors += part.errors
+            notes.segments += part.segments
+        return cls(pd.concat([result.samples for result in results], ignore_index=True), results[0].gallery, notes)
 
-    def to_bytes(self) -> bytes:
-        evidence = [row | {"png": row["png"].hex()} for row in self.evidence]
-        notes = {"counts": self.counts, "evidence": evidence, "errors": self.errors}
-        files = {"samples": self.samples.to_parquet(index=False), "notes": json.dumps(notes).encode()}
-        return pack({name: np.frombuffer(content, np.uint8) for name, content in files.items()} | self.gallery)
 
-    @classmethod
-    def from_bytes(cls, content: bytes) -> "Piece":
-        arrays = unpack(content)
-        samples = pd.read_parquet(io.BytesIO(arrays.pop("samples").tobytes()))
-        notes = json.loads(arrays.pop("notes").tobytes())
-        evidence = [row | {"png": bytes.fromhex(row["png"])} for row in notes["evidence"]]
-        return cls(samples, notes["counts"], arrays, evidence, notes["errors"])
+def results_to_bytes(results: Sequence[ChunkResult]) -> bytes:
+    def packed(result: ChunkResult) -> bytes:
+        files = {"samples": result.samples.to_parquet(index=False), "notes": result.notes.model_dump_json().encode()}
+        return pack({name: np.frombuffer(content, np.uint8) for name, content in files.items()} | result.gallery)
+
+    return pack({str(number): np.frombuffer(packed(result), np.uint8) for number, result in enumerate(results)})
+
+
+def results_from_bytes(content: bytes) -> list[ChunkResult]:
+    results = []
+    for arrays in (unpack(one.tobytes()) for one in unpack(content).values()):
+        samples, notes = (arrays.pop(name).tobytes() for name in ("samples", "notes"))
+        results.append(ChunkResult(pd.read_parquet(io.BytesIO(samples)), arrays, Notes.model_validate_json(notes)))
+    return results
 
 
 def pack(arrays: dict[str, Any]) -> bytes:

@@ -1,7 +1,6 @@
 """Adversarial PNG files, offered only if they still fool the model after being written and read back."""
 
 import io
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +11,8 @@ from robust_cusp.attacks.judge import Judge
 from robust_cusp.data.preprocessing import from_picture, to_picture
 
 
-def verified_evidence(judge: Judge, breaks: BreakRecord, most: int) -> list[dict[str, Any]]:
-    """Up to `most` broken images, each at its smallest epsilon, with its `row`, `level`, prediction and PNG bytes."""
+def verified_evidence(judge: Judge, breaks: BreakRecord, most: int) -> list[tuple[int, int, bytes]]:
+    """Up to `most` broken images, each at its smallest epsilon, as its row, prediction and PNG file."""
     rows = ((breaks.level < len(breaks.grid)) & ~breaks.clean.wrong).nonzero()[:most, 0]
     if not len(rows) or breaks.clean.images.shape[1] > 4:
         return []
@@ -27,7 +26,7 @@ def verified_evidence(judge: Judge, breaks: BreakRecord, most: int) -> list[dict
     judgement = judge.read(reloaded, breaks.labels[rows])
     sound = judgement.wrong & breaks.region(rows, breaks.level[rows]).contains(reloaded)
     return [
-        {"row": int(row), "level": int(breaks.level[row]), "prediction": int(prediction), "png": file}
+        (int(row), int(prediction), file)
         for row, prediction, file, is_sound in zip(rows, judgement.prediction, files, sound, strict=True)
         if is_sound
     ]

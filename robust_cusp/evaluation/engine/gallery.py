@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from robust_cusp.attacks.judge import Judgement
+from robust_cusp.attacks.registry import ADAPTIVE, CLEAN, WORST_CASE
 from robust_cusp.evaluation.preparation.subjects import Subject
 
 SHOWN_IMAGES = 4
@@ -12,9 +13,9 @@ SHOWN_IMAGES = 4
 
 def shown_cells(attacks: tuple[str, ...], epsilons: tuple[float, ...]) -> list[tuple[str, float]]:
     """Clean images, one plain attack and the one that knows the detector, at the middle epsilon."""
-    plain = next((name for name in ("worst-case", "fgsm", "pgd", *attacks) if name in attacks), attacks[0])
+    plain = next((name for name in (WORST_CASE, "fgsm", "pgd", *attacks) if name in attacks), attacks[0])
     middle = epsilons[len(epsilons) // 2]
-    return [("clean", 0.0), (plain, middle), ("adaptive", middle)]
+    return [(CLEAN, 0.0), (plain, middle), (ADAPTIVE, middle)]
 
 
 def shown_rows(clean: Judgement, labels: Tensor) -> Tensor:
@@ -30,7 +31,7 @@ def gallery_entry(
         "images": judgement.images.half(),
         "labels": labels,
         "predictions": judgement.prediction,
-        "scores": judgement.scores[subject.targets[0]],
+        "scores": judgement.scores[subject.record.own_score],
         "eps": torch.tensor(eps, dtype=torch.float64),
     }
     with torch.no_grad():

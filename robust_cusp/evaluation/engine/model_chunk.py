@@ -1,6 +1,6 @@
 """Every attack, at every epsilon, on one chunk of one model's images."""
 
-from collections import Counter
+import re
 from functools import partial
 from typing import Any
 
@@ -9,24 +9,26 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from robust_cusp.attacks.adaptive.objectives import Detector, unsquashed
-from robust_cusp.attacks.adaptive.search import Adaptive
+from robust_cusp.attacks.adaptive.detector import Detector
+from robust_cusp.attacks.adaptive.search import evade
+from robust_cusp.attacks.adaptive.state import Evasion
 from robust_cusp.attacks.breaks import BreakRecord
 from robust_cusp.attacks.checks.audit import audit
 from robust_cusp.attacks.judge import Judge, Judgement
+from robust_cusp.attacks.registry import ADAPTIVE, ATTACKS, CLEAN, EIGHT_BIT, TRANSFER, WORST_CASE
 from robust_cusp.attacks.worst_case.eight_bit import round_breaks
 from robust_cusp.attacks.worst_case.search import worst_case
-from robust_cusp.evaluation.engine.chunk_results import ChunkResult
+from robust_cusp.evaluation.engine.chunk_results import ChunkResult, Notes
 from robust_cusp.evaluation.engine.evidence import verified_evidence
 from robust_cusp.evaluation.engine.gallery import gallery_entry, shown_cells, shown_rows
 from robust_cusp.evaluation.engine.planning import Plan
 from robust_cusp.evaluation.engine.single_attacks import SingleAttacks
-from robust_cusp.evaluation.settings import EIGHT_BIT, ITERATIVE, TRANSFER
+from robust_cusp.evaluation.records import Evidence
+from robust_cusp.evaluation.saved_images import ImageFolder, Segment, image_file
 from robust_cusp.runtime.progress import Advance
 from robust_cusp.runtime.storage import derived_seed
-from robust_cusp.scores.catalogue import GUIDES
-from robust_cusp.scores.direct import max_softmax
-from robust_cusp.threats.region import Region, make_region, per_image
+from robust_cusp.threats.region import Region, per_image
+from robust_cusp.threats.registry import THREATS
 
 # Without the worst-case search, about this many survivors of all chunks together are audited.
 _AUDITED = 64
@@ -35,8 +37,9 @@ _AUDITED = 64
 class ModelChunk:
     """Call `search`; then for each epsilon `attack_singly`, `attack_adaptively` and `close`; then `finish`."""
 
-    def __init__(self, plan: Plan, rows: slice, advance: Advance) -> None:
+    def __init__(self, plan: Plan, rows: slice, advance: Advance, saved: ImageFolder | None) -> None:
         self.plan, self.settings, self.subject, self.rows = plan, plan.settings, plan.subject, rows
+        self.threat, self.saved, self.notes = THREATS[plan.settings.norm], saved, Notes()
         self.split, self.device = plan.subject.split[rows], plan.subject.model.device
         # Not through self: a cycle would keep this chunk's images alive until the next garbage collection.
         self.advance = lambda cost: advance(cost * (rows.stop - rows.start))
@@ -46,28 +49,28 @@ class ModelChunk:
         images, predictions = torch.from_numpy(self.split.images()).to(self.device), self._own(self.subject.predictions)
         scores = {name: self._own(values) for name, values in self.subject.clean_scores.items()}
         self.clean = Judgement(images, predictions, predictions != self.labels, scores)
-        self.breaks = BreakRecord(self.clean, self.labels, self.settings.norm, self.settings.eps)
-        self.break_records = {"worst-case": self.breaks}
+        self.breaks = BreakRecord(self.clean, self.labels, self.threat, self.settings.eps)
+        self.break_records = {WORST_CASE: self.breaks}
         if self.settings.review:
-            self.break_records[EIGHT_BIT] = BreakRecord(self.clean, self.labels, self.settings.norm, self.settings.eps)
+            self.break_records[EIGHT_BIT] = BreakRecord(self.clean, self.labels, self.threat, self.settings.eps)
         self.rounded_from = self.breaks.level.clone()
         self.frames: list[pd.DataFrame] = []
         self.gallery: dict[str, np.ndarray] = {}
         self.shown = shown_cells(plan.attacks, self.settings.eps) if rows.start == 0 else []
-        self.singles = SingleAttacks(plan.diagnosis, self.judge, self.clean, self.labels, self.settings)
-        self.adaptives = [self._adaptive(target) for target in self.subject.facts["targets"]]
+        self.singles = SingleAttacks(plan.diagnosis, self.judge, self.clean, self.split, self.settings)
+        self.adaptives = [self._adaptive(target) for target in self.subject.record.targets]
         self.seeds: list[Judgement] = []
         """What the attacks have found at the present epsilon, PGD's first."""
         self.closest = images.clone()
         """For each image, the best try at the largest epsilon that it survived."""
-        self.counts: Counter[str] = Counter(right=int((~self.clean.wrong).sum()))
-        self.errors: list[dict[str, Any]] = []
+        self.counts = self.notes.counts
+        self.counts["right"] = int((~self.clean.wrong).sum())
 
     def search(self) -> None:
         plan, settings = self.plan, self.settings
-        self._record("clean", 0.0, self.clean)
-        if "worst-case" in plan.attacks:
-            whole, generator = plan.cost("worst-case") * len(settings.eps), self._generator("worst-case")
+        self._record(CLEAN, 0.0, self.clean)
+        if WORST_CASE in plan.attacks:
+            whole, generator = ATTACKS[WORST_CASE].cost, self._generator(WORST_CASE)
             frontier = worst_case(
                 plan.diagnosis,
                 self.judge,
@@ -82,22 +85,23 @@ class ModelChunk:
 
     def attack_singly(self, level: int) -> list[Tensor]:
         """Returns the images to try on other models."""
-        eps, found = self.settings.eps[level], {}
-        for name in self.plan.singles:
-            judgement = self.singles.run(name, eps, self._seed(name, eps))
-            if name in self.plan.attacks:
-                self._record(name, eps, judgement)
-            if self.settings.norm_of(name) == self.settings.norm:
-                self.breaks.offer(self.everyone, judgement, name)
-                found[name] = judgement
-            self.advance(self.plan.cost(name))
+        eps, found = self.settings.eps[level], []
+        for attack in self.plan.singles:
+            judgement = self.singles.run(attack, eps, self._seed(attack.name, eps))
+            if attack.name in self.plan.attacks:
+                self._record(attack.name, eps, judgement)
+            if attack.threat_in(self.settings.norm) == self.settings.norm:
+                self.breaks.offer(self.everyone, judgement, attack.name)
+                found.append((attack, judgement))
+            self.advance(self.plan.cost(attack))
         self._keep_errors()
-        self.seeds = [found.pop(name) for name in ITERATIVE if name in found] + list(found.values())
+        found.sort(key=lambda pair: (pair[0].name != "pgd", not (pair[0].converges and pair[0].steps)))
+        self.seeds = [judgement for _, judgement in found]
         attacked = [seed.images for seed in self.seeds]
-        if "worst-case" in self.plan.attacks:
+        if WORST_CASE in self.plan.attacks:
             attacked += [breaks.at(level).images for breaks in self.break_records.values()]
             # These only just cross this model's boundary; the same change at full size carries further.
-            attacked.append(self._ball(level).extreme(self.breaks.at(level).images - self.clean.images))
+            attacked.append(self._region(level).extreme(self.breaks.at(level).images - self.clean.images))
         elif attacked:
             self.closest = attacked[0].where(per_image(self.breaks.level > level), self.closest)
         return attacked
@@ -105,10 +109,10 @@ class ModelChunk:
     def attack_adaptively(self, level: int) -> list[Tensor]:
         for adaptive in self.adaptives:
             known = [*self.seeds, *(breaks.at(level) for breaks in self.break_records.values())]
-            self.seeds.append(adaptive.attack(self._ball(level), known))
-            self.breaks.offer(self.everyone, self.seeds[-1], "adaptive")
+            self.seeds.append(evade(adaptive, self._region(level), known, self.settings.effort))
+            self.breaks.offer(self.everyone, self.seeds[-1], ADAPTIVE)
             self._keep_errors(adaptive.detector.name)
-            self.advance(self.plan.cost("adaptive"))
+            self.advance(ATTACKS[ADAPTIVE].cost)
         return [adaptive.best.images for adaptive in self.adaptives]
 
     def receive(self, level: int, images: Tensor) -> None:
@@ -118,7 +122,7 @@ class ModelChunk:
         changed = (images != self.clean.images).flatten(1).any(dim=1)
         self.counts["transfer-wins"] += 0
         if len(rows := self.everyone[torch.stack(wanted).any(dim=0) & changed]):
-            region = self._ball(level)[rows]
+            region = self._region(level)[rows]
             judgement = self.judge(images[rows], region, self.labels[rows])
             self.breaks.offer(rows, judgement, TRANSFER)
             for adaptive in self.adaptives:
@@ -130,25 +134,27 @@ class ModelChunk:
     def close(self, level: int) -> None:
         self.seeds = []
         for adaptive in self.adaptives:
-            self._record("adaptive", self.settings.eps[level], adaptive.best, target_score=adaptive.detector.name)
+            self._record(ADAPTIVE, self.settings.eps[level], adaptive.best, target_score=adaptive.detector.name)
 
     def finish(self) -> ChunkResult:
         transferred = self.breaks.broken_by == TRANSFER
         if "transfer-wins" in self.counts:
             self.counts["transfer-wins"] = int(transferred.sum())
-        evidence = []
-        if "worst-case" in self.plan.attacks:
-            evidence = self._report_worst_case()
+        if WORST_CASE in self.plan.attacks:
+            if theirs := [attack.name for attack in self.plan.singles if attack.is_users]:
+                self.counts["your-attack-wins"] = sum(name in theirs for name in self.breaks.broken_by)
+            self._report_worst_case()
         else:
             self._audit(self.closest, self.breaks.level - 1, -(-_AUDITED * len(self.labels) // len(self.subject.split)))
             levels = self.breaks.level.cpu().numpy()
             for level in np.unique(levels[transferred]):
                 self._record(TRANSFER, self.settings.eps[level], self.breaks.best)
                 self.frames[-1] = self.frames[-1][transferred & (levels == level)]
-        counts = {**self.counts, **self.singles.counts, **self.subject.model.tally.take()}
+        for counts in (self.singles.counts, self.subject.model.tally.take()):
+            self.counts.update(counts)
         for adaptive in self.adaptives:
-            counts |= {f"{adaptive.detector.name} {name}": count for name, count in adaptive.counts.items()}
-        return ChunkResult(pd.concat(self.frames, ignore_index=True), counts, self.gallery, evidence, self.errors)
+            self.counts.update({f"{adaptive.detector.name} {name}": count for name, count in adaptive.counts.items()})
+        return ChunkResult(pd.concat(self.frames, ignore_index=True), self.gallery, self.notes)
 
     def _audit(self, closest: Tensor, levels: Tensor, most: int) -> None:
         """`levels` holds the largest epsilon that each image survived."""
@@ -161,10 +167,10 @@ class ModelChunk:
         self._keep_errors()
 
     def _keep_errors(self, score: str | None = None) -> None:
-        self.errors += [{"score": score, "text": text} for text in self.subject.model.take_backward_errors()]
+        self.notes.errors += [(score, text) for text in self.subject.model.take_backward_errors()]
 
-    def _ball(self, level: int) -> Region:
-        return make_region(self.settings.norm, self.clean.images, self.settings.eps[level])
+    def _region(self, level: int) -> Region:
+        return self.threat.around(self.clean.images, self.settings.eps[level])
 
     def _round_new_breaks(self) -> None:
         """Also before the adaptive attack, which must know of every image that could end up as evidence."""
@@ -174,7 +180,7 @@ class ModelChunk:
             round_breaks(self.plan.diagnosis.exact, self.judge, self.breaks, eight_bit, new, generator)
             self.rounded_from = self.breaks.level.clone()
 
-    def _report_worst_case(self) -> list[dict[str, Any]]:
+    def _report_worst_case(self) -> None:
         """Last, so that it includes whatever the other attacks broke."""
         break_records, epsilons = self.break_records, self.settings.eps
         self._round_new_breaks()
@@ -190,16 +196,18 @@ class ModelChunk:
                     broken_by=pd.Series(breaks.broken_by).where(levels <= level),
                 )
         if EIGHT_BIT not in break_records:
-            return []
+            return
         # Each chunk gets its share of the limit.
         before, after = (
             self.settings.evidence * end // len(self.subject.split) for end in (self.rows.start, self.rows.stop)
         )
-        return [
-            {"index": int(self.split.positions[found["row"]]), "eps": epsilons[found["level"]]}
-            | {"label": int(self.split.labels[found["row"]]), "prediction": found["prediction"], "png": found["png"]}
-            for found in verified_evidence(self.judge, break_records[EIGHT_BIT], after - before)
-        ]
+        prefix = f"{self.plan.number}-{re.sub(r'[^A-Za-z0-9_-]+', '_', self.subject.name)[:40]}"
+        for row, prediction, png in verified_evidence(self.judge, break_records[EIGHT_BIT], after - before):
+            index, label = int(self.split.positions[row]), int(self.split.labels[row])
+            eps = epsilons[int(break_records[EIGHT_BIT].level[row])]
+            self.notes.evidence.append(
+                Evidence(f"{prefix}-{index}.png", index, eps, label, prediction, self.subject.name, png)
+            )
 
     def _own(self, values: np.ndarray) -> torch.Tensor:
         """This chunk's part of a value for each of the model's images."""
@@ -211,27 +219,16 @@ class ModelChunk:
     def _generator(self, *work: Any) -> torch.Generator:
         return torch.Generator(self.device).manual_seed(self._seed(*work))
 
-    def _adaptive(self, name: str) -> Adaptive:
-        subject, has_gradient = self.subject, name not in self.plan.diagnosis.flat_scores
-        threshold, floor = self._own(subject.thresholds[name]), self._own(subject.floors[name])
-        slope = unsquashed(subject.scores[name]) if has_gradient else max_softmax
-        detector = Detector(
-            name,
-            subject.scores[name],
-            GUIDES.get(name, slope),
-            threshold,
-            floor,
-            slope,
-            partial(self.plan.decoys, name),
-        )
-        settings, generator = self.settings, self._generator(name)
-        gated = settings.max_undetected is not None
-        return Adaptive(
-            self.plan.diagnosis, self.judge, detector, self.clean, self.labels, settings.effort, generator, gated
-        )
+    def _adaptive(self, name: str) -> Evasion:
+        plan, subject = self.plan, self.subject
+        levels = self._own(subject.thresholds[name]), self._own(subject.floors[name])
+        has_gradient, gated = name not in plan.diagnosis.flat_scores, self.settings.max_undetected is not None
+        detector = Detector.of(name, subject.scores[name], *levels, partial(plan.decoys, name), has_gradient)
+        return Evasion(plan.diagnosis, self.judge, detector, self.clean, self.labels, self._generator(name), gated)
 
     def _record(self, attack: str, eps: float, judgement: Judgement, **extra: Any) -> None:
-        norm = self.settings.norm_of(attack)
+        known = self.plan.known.get(attack)
+        norm = known.threat_in(self.settings.norm) if known else self.settings.norm
         columns = {
             **{"model": self.subject.name, "attack": attack, "norm": norm, "eps": eps},
             **{
@@ -239,12 +236,17 @@ class ModelChunk:
                 "label": self.split.labels,
                 "prediction": judgement.prediction.cpu().numpy(),
             },
-            "perturbation": make_region(norm, self.clean.images, eps).distance(judgement.images).cpu().numpy(),
+            "perturbation": THREATS[norm].around(self.clean.images, eps).distance(judgement.images).cpu().numpy(),
             **{"target_score": None, "breaking_eps": np.nan, "broken_by": None, **extra},
             **{name: values.cpu().numpy().copy() for name, values in judgement.scores.items()},
             **{f"{name}_threshold": values[self.rows] for name, values in self.subject.thresholds.items()},
         }
         self.frames.append(pd.DataFrame(columns).astype({"target_score": "string", "broken_by": "string"}))
+        if self.saved and attack != TRANSFER:
+            file = image_file(self.plan.number, attack, extra.get("target_score"), eps)
+            images = judgement.images.cpu().numpy()
+            self.notes.segments.append(Segment.of(file, len(self.subject.split), self.rows.start, images))
+            self.saved.write(self.notes.segments[-1], images.tobytes())
         if (attack, eps) in self.shown and f"{attack}/images" not in self.gallery:
             rows = shown_rows(self.clean, self.labels)
             self.gallery |= gallery_entry(self.subject, attack, eps, judgement[rows], self.labels[rows])

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from robust_cusp.attacks.checks.kinds import NOTABLE_SHARE, Check, is_notable
+from robust_cusp.attacks.registry import WORST_CASE
 from robust_cusp.evaluation.engine.chunk_results import ChunkResult
 from robust_cusp.evaluation.engine.planning import Plan
 from robust_cusp.evaluation.results import is_wrong
@@ -21,6 +22,7 @@ _SCORE_AUDITS = {
     "score-without-gradient": "has no gradient",
     "wrong-score-gradient": "does not change as its gradient predicts",
 }
+_RIVALS = {"transfer-wins": "Attacks made on another model", "your-attack-wins": "Your attacks"}
 _COUNTED = {
     "zero-gradients": ("stalled_steps", "gradients were zero during the sweep"),
     "non-finite-gradients": ("non_finite_gradients", "gradients were NaN or infinite during the sweep"),
@@ -30,19 +32,23 @@ _COUNTED = {
 
 
 def sweep_checks(plan: Plan, result: ChunkResult) -> Iterator[Check]:
-    """`piece` holds all of one model's chunks."""
-    counts = Counter(result.counts)
+    """`result` holds all of one model's chunks."""
+    counts = result.notes.counts
     for check, (name, what) in _COUNTED.items():
         yield Check(check, f"{counts[name]:,} {what}.", cured=True) if counts[name] else Check(check)
-    for error in result.errors:
-        yield Check("backward-error", f"A backward pass raised {error['text']}", score=error["score"])
+    for score, text in result.notes.errors:
+        yield Check("backward-error", f"A backward pass raised {text}", score=score)
+    if "outside-the-threat" in counts:
+        outside, eps = counts["outside-the-threat"], format_eps(plan.settings.eps[-1])
+        seen = f"{outside:,} images from your attacks lay beyond ε = {eps}, or outside the pixel range."
+        yield Check("outside-the-threat", seen if outside else None, cured=True)
     yield from _on_survivors(plan, counts)
     yield from _one_step_wins(result.samples)
-    if counts["stepped"] and any(name.startswith(("pgd", "apgd")) for name in plan.attacks):
+    if counts["stepped"] and any(plan.known[name].converges and plan.known[name].steps for name in plan.attacks):
         late = counts["broken_by_more_steps"]
         seen = f"The loss was still rising at the last step: {late} more attacks succeeded after it."
         yield Check("loss-still-rising", seen if late > NOTABLE_SHARE * counts["stepped"] else None, cured=True)
-    for score in plan.subject.facts["targets"]:
+    for score in plan.subject.record.targets:
         if score in plan.diagnosis.flat_scores:
             yield Check("score-without-gradient", f"The score {score} has no gradient.", cured=True, score=score)
         for check, what in _SCORE_AUDITS.items():
@@ -53,17 +59,17 @@ def sweep_checks(plan: Plan, result: ChunkResult) -> Iterator[Check]:
 
 def _on_survivors(plan: Plan, counts: Counter[str]) -> Iterator[Check]:
     """Until the worst-case search has run, a failure only calls for it."""
-    cured, audited, right = "worst-case" not in plan.attacks, counts["audited"], counts["right"]
+    cured, audited, right = WORST_CASE not in plan.attacks, counts["audited"], counts["right"]
     for check, what in _AUDITS.items():
         if check in counts:
             seen = f"On {counts[check]:,} of {audited:,} surviving images, {what}."
             yield Check(check, seen if is_notable(counts[check], audited) else None, cured)
     if (beaten := counts["gradient-free-wins"]) > 1 and beaten > NOTABLE_SHARE / 2 * right:
         yield Check("gradient-free-wins", f"On {beaten:,} images random search got much further than the gradient had.")
-    if "transfer-wins" in counts and plan.converges:
-        count = counts["transfer-wins"]
-        seen = f"Attacks made on another model broke {count:,} of {right:,} images at a smaller epsilon than its own."
-        yield Check("transfer-wins", seen if count > 1 and is_notable(count, right) else None, cured)
+    for check, whose in _RIVALS.items():
+        if check in counts and plan.converges:
+            seen = f"{whose} broke {counts[check]:,} of {right:,} images at a smaller epsilon than ours on this model."
+            yield Check(check, seen if counts[check] > 1 and is_notable(counts[check], right) else None, cured)
 
 
 def _one_step_wins(samples: pd.DataFrame) -> Iterator[Check]:

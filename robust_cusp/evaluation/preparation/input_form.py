@@ -1,23 +1,22 @@
 """Finding how a model takes its images, or else the real reason why it does not."""
 
-import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from itertools import product
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from robust_cusp.data.pictures import preprocessed
 from robust_cusp.data.preprocessing import Preprocessing
 from robust_cusp.data.split import Split
-from robust_cusp.errors import InputError, first_line
+from robust_cusp.errors import InputError, first_line, place_of
 from robust_cusp.evaluation.preparation.preflight import first_images
 from robust_cusp.models.borrowing import borrowed
-from robust_cusp.models.loading.formats import LoadedModel
-from robust_cusp.models.model import Model
+from robust_cusp.models.loading.loaded import LoadedModel
+from robust_cusp.models.model import Forward, Model, layers_of
 from robust_cusp.models.reading import heads_in
 from robust_cusp.runtime.devices import is_device_fault, private_randomness
 
@@ -29,35 +28,37 @@ def fitted_to(
 ) -> tuple[Model, Split, Preprocessing]:
     """The model, on loan until `loans` closes, and the images as it takes them. Grey and RGB are converted if need
     be; sizes never are unless asked."""
-    module, failures = loaded.on_pixels(device), []
-    mixed = any(weight.is_floating_point() and weight.dtype != torch.float32 for weight in module.parameters())
+    failures, fingerprint = [], loaded.fingerprint
+    mixed = any(weight.is_floating_point() and weight.dtype != torch.float32 for weight in loaded.module.parameters())
+    places = (False,) if device.type == "cpu" else (False, True)
     for seen, steps in _forms(loaded, split):
         images = first_images(seen, device, 2)
-        # A model that casts its input needs its weights' own types.
-        for as_float32, singly in ((True, False), (False, False), (True, True), (False, True)):
-            if not as_float32 and not mixed:
-                continue
+        # A model that casts its input needs its weights' own types. One that calls NumPy may need the CPU.
+        for on_cpu, singly, as_float32 in product(places, (False, True), (True, False) if mixed else (True,)):
+            forward = loaded.on_pixels(torch.device("cpu") if on_cpu else device)
             with ExitStack() as loan, torch.no_grad():
-                loan.enter_context(borrowed(module))
+                loan.enter_context(borrowed(layers_of(forward)))
                 try:
-                    model = Model(module, device, batch_size, loaded.output, as_float32)
-                    model.one_at_a_time |= singly
+                    model = Model.of(forward, device, batch_size, as_float32, on_cpu)
+                    model = replace(model, one_at_a_time=model.one_at_a_time or singly, fingerprint=fingerprint)
+                    with borrowed(model.module):
+                        model = model.with_output(loaded.output, images)
                     _refuse_memory(model, images, loaded.name)
                 except Exception as error:
-                    failures.append((error, images))
+                    failures.append((error, images, on_cpu))
                     if is_device_fault(error) or isinstance(error, _KeepsState):
                         raise
                 else:
                     loans.push(loan.pop_all())
                     return model, seen, steps
-    cause, images = failures[0]
+    cause, images, _ = max(failures, key=lambda failure: failure[2])  # on the CPU, the device is not to blame
     if isinstance(cause, InputError):
         raise cause
-    with borrowed(module), torch.no_grad():
-        cure = _cure(module, images)
+    with borrowed(layers_of(forward)), torch.no_grad():
+        cure = _cure(forward, images.cpu())
     raise InputError(
         f"On images of shape {tuple(images.shape[1:])} (preprocessing: {loaded.preprocessing.describe()}) the model "
-        f"{loaded.name!r} raised {first_line(cause)}{_place(cause)}. {cure}"
+        f"{loaded.name!r} raised {first_line(cause)}{place_of(cause)}. {cure}"
     ) from cause
 
 
@@ -105,14 +106,14 @@ def _refuse_memory(model: Model, images: Tensor, name: str) -> None:
             raise _KeepsState(name) from error
 
 
-def _cure(module: nn.Module, images: Tensor) -> str:
+def _cure(forward: Forward, images: Tensor) -> str:
     """Only what has been tried, and worked."""
-    Model(module, images.device)
+    Model.of(forward, images.device)
 
     def works(make: Callable[[], Tensor]) -> bool:
         try:
             batch = make()
-            return bool(heads_in(module(batch), len(batch)))
+            return bool(heads_in(forward(batch), len(batch)))
         except Exception:
             return False
 
@@ -132,11 +133,3 @@ def _cure(module: nn.Module, images: Tensor) -> str:
             if works(partial(images.new_zeros, 1, channels, side, side)):
                 return f"It takes images of {side}x{side}: if it was trained at that size, give --resize {side}."
     return "No usual size or layout helps. It must take one float32 tensor of shape (N, C, H, W)."
-
-
-def _place(error: Exception) -> str:
-    """The last line of the user's own code on the way to the error."""
-    ours = (Path(__file__).parents[2], Path(torch.__file__).parent)
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not any(Path(frame.filename).is_relative_to(folder) for folder in ours)]
-    return f", in {Path(own[-1].filename).name}, line {own[-1].lineno}" if own else ""

@@ -2,37 +2,37 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from robust_cusp.attacks.adaptive.detector import FLOOR_QUANTILE
 from robust_cusp.attacks.checks.kinds import FEWEST_FOR_A_THRESHOLD, Check, few_images, no_attack
 from robust_cusp.attacks.judge import Judge
+from robust_cusp.attacks.registry import ADAPTIVE
 from robust_cusp.data.partition import Partition, hold_out
 from robust_cusp.data.split import Dataset, Split
-from robust_cusp.errors import InputError, first_line
+from robust_cusp.errors import InputError
 from robust_cusp.evaluation.metrics import FALSE_ALARM_RATE, alarm_threshold, share
 from robust_cusp.evaluation.preparation import preflight
 from robust_cusp.evaluation.preparation.input_form import fitted_to
 from robust_cusp.evaluation.preparation.suspects import Trial, require_one_head, require_sound_accuracy
-from robust_cusp.evaluation.settings import NO_ANSWER, SweepSettings
-from robust_cusp.models.loading.formats import LoadedModel
+from robust_cusp.evaluation.records import ModelRecord
+from robust_cusp.evaluation.settings import SweepSettings
+from robust_cusp.models.answers import NO_ANSWER
+from robust_cusp.models.inspection import inspected
+from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.model import Model
-from robust_cusp.models.networks.recipe import Recipe
-from robust_cusp.models.networks.saving import weights_hash
-from robust_cusp.models.output import Output, Score
+from robust_cusp.models.output import Score
 from robust_cusp.models.reading import NAMED_LOGITS, heads_in
-from robust_cusp.runtime.devices import is_device_fault
 from robust_cusp.scores.catalogue import Catalogue
 from robust_cusp.scores.direct import direct_scores
+from robust_cusp.scores.own import own_score
 from robust_cusp.training.confidence import plain_confidence
 
-_FLOOR_QUANTILE = 0.05
 _MOST_DECOYS, _DECOY_VALUES = 500, 4_000_000
 
 
@@ -55,18 +55,16 @@ class Subject:
     model: Model
     split: Split
     scores: dict[str, Score]
-    targets: list[str]
     predictions: np.ndarray
     clean_scores: dict[str, np.ndarray]
     thresholds: dict[str, np.ndarray]
     floors: dict[str, np.ndarray]
-    facts: dict[str, Any]
-    checks: list[Check]
-    """Those that need no attack."""
+    record: ModelRecord
+    """With the checks that need no attack."""
 
     def decoys(self, score: str) -> tuple[Tensor, Tensor]:
-        """The quieter half of each predicted class, taking turns by class up to a limit. They come from all the images,
-        because one chunk of sorted data holds a single class."""
+        """The lower-scoring half of each predicted class, taking turns by class up to a limit. They come from all the
+        images, because one chunk of sorted data holds a single class."""
         scores = pd.Series(self.clean_scores[score])[self.clean_scores[score] <= self.thresholds[score]]
         classes = scores.groupby(self.predictions[scores.index])
         turn = classes.rank(method="first")[scores <= classes.transform("median")]
@@ -94,12 +92,9 @@ def prepare(
 ) -> Subject:
     """The model is the user's own object. It is as they left it once `loans` has closed."""
     loaded = candidate.loaded
-    weights_sha256, had_dropout = (
-        weights_hash(loaded.module),
-        not getattr(loaded.module, "training", False) and _drops_out(loaded.module),
-    )
+    had_dropout = not getattr(loaded.module, "training", False) and _drops_out(loaded.module)
     model, whole, steps = fitted_to(loaded, candidate.dataset.test, device, batch_size, loans)
-    sample = preflight.inspect_output(model, preflight.first_images(whole, device), loaded.name)
+    model, sample = inspected(model, preflight.first_images(whole, device), loaded.name)
     whole = preflight.with_model_classes(
         whole, candidate.dataset, loaded, sample.logits.shape[1], candidate.classes_named
     )
@@ -113,8 +108,7 @@ def prepare(
         validation, catalogue.held_out = hold_out(validation, len(validation) // 2)
     fitted, ce_tcp_errors = {}, None
     if candidate.seen and loaded.training and "ce-tcp" in settings.scores and sample.confidence is None:
-        recipe = Recipe(**loaded.training["recipe"])
-        fitted["ce-tcp"], ce_tcp_errors = plain_confidence(model, candidate.seen.train, recipe)
+        fitted["ce-tcp"], ce_tcp_errors = plain_confidence(model, candidate.seen.train, loaded.training.recipe)
     scores, targets = _scores(catalogue, fitted, candidate.own_scores, settings.scores)
     threshold_images = len(validation) if validation else len(split) // 2
     if settings.max_undetected is not None and threshold_images < FEWEST_FOR_A_THRESHOLD:
@@ -135,45 +129,47 @@ def prepare(
         require_sound_accuracy(trial, predictions, settings.min_clean_accuracy)
     if model.one_at_a_time:
         notes.append("It is given one image at a time, since it takes no batch or scales by the batch.")
+    if model.on_cpu:
+        notes.append(f"It runs on the CPU, since it fails on {device}.")
     if had_dropout and not _drops_out(loaded.module):
         notes.append("It came with dropout on, which its eval() turns off. To keep it on, override train().")
 
     thresholds, floors = _alarm_levels(
         clean_scores, scored(judge, validation)[1] if validation else None, settings.seed
     )
-    facts = {
-        "name": loaded.name,
-        "source": loaded.source,
-        "weights_sha256": weights_sha256,
-        "notes": notes,
-        "code_sha256": loaded.code_sha256,
-        "data_sha256": split.fingerprint,
-        "image_shape": list(split.shape),
-        "preprocessing": steps.describe() + ", then red and blue swapped" * loaded.bgr,
-        "mean": list(loaded.mean),
-        "std": list(loaded.std),
-        "class_names": list(split.class_names),
-        "labels_present": np.unique(split.labels).tolist(),
-        "scores": list(scores),
-        "targets": targets if "adaptive" in settings.attacks else [],
-        "own_score": targets[0],
-        "thresholds_from": "validation" if validation else "two folds",
-        "threshold_images": threshold_images,
-        "training": loaded.training,
-        "ce_tcp_errors": ce_tcp_errors,
-    }
+    aimed_at = targets if ADAPTIVE in settings.attacks else []
     checks = [
         check
-        for name in facts["targets"]
+        for name in aimed_at
         for check in _threshold_checks(name, threshold_images, clean_scores[name] > thresholds[name])
     ]
     if settings.review:
         checks += no_attack(settings.eps)
     if candidate.just_trained and loaded.training:
         checks.append(Check("at-chance", preflight.near_chance(loaded.training)))
-    return Subject(
-        loaded.name, model, split, scores, targets, predictions, clean_scores, thresholds, floors, facts, checks
+    record = ModelRecord(
+        name=loaded.name,
+        source=loaded.source,
+        weights_sha256=model.fingerprint,
+        notes=notes,
+        code_sha256=loaded.code_sha256,
+        data_sha256=split.fingerprint,
+        image_shape=list(split.shape),
+        preprocessing=steps.describe() + ", then red and blue swapped" * loaded.bgr,
+        mean=list(loaded.mean),
+        std=list(loaded.std),
+        class_names=list(split.class_names),
+        labels_present=np.unique(split.labels).tolist(),
+        scores=list(scores),
+        targets=aimed_at,
+        own_score=targets[0],
+        thresholds_from="validation" if validation else "two folds",
+        threshold_images=threshold_images,
+        training=loaded.training,
+        ce_tcp_errors=ce_tcp_errors,
+        checks=checks,
     )
+    return Subject(loaded.name, model, split, scores, predictions, clean_scores, thresholds, floors, record)
 
 
 def _drops_out(module: nn.Module) -> bool:
@@ -200,38 +196,9 @@ def _scores(
     scores |= {
         name: score for name in asked if name not in scores and (score := fitted.get(name) or catalogue.get(name))
     }
-    scores |= {name: _checked(name, score, catalogue.sample) for name, score in own.items()}
+    scores |= {name: own_score(name, score, catalogue.sample) for name, score in own.items()}
     targets = list(scores) if "all" in asked else [name for name in asked if name in scores]
     return scores, list(dict.fromkeys([*(targets or [default]), *own]))
-
-
-def _checked(name: str, score: Score, sample: Output) -> Score:
-    """A user's score as a float32 tensor. One that leaves torch, for NumPy say, is given an output it can convert."""
-
-    def call(output: Output) -> Tensor:
-        output = replace(output, raw=tree_map_only(Tensor, _full_precision, output.raw))
-        try:
-            values = score(output)
-        except RuntimeError as error:
-            if is_device_fault(error):
-                raise
-            values = score(replace(output.map(Tensor.detach), raw=tree_map_only(Tensor, Tensor.detach, output.raw)))
-        return torch.as_tensor(values, device=output.logits.device).float().reshape(len(output.logits))
-
-    try:
-        with torch.no_grad():
-            finite = bool(call(sample).isfinite().all())
-    except Exception as error:
-        raise InputError(
-            f"The score {name} failed ({first_line(error)}). It must take an Output and return one number an image."
-        ) from error
-    if not finite:
-        raise InputError(f"The score {name} returns NaN or infinity on clean images. It must return finite numbers.")
-    return call
-
-
-def _full_precision(values: Tensor) -> Tensor:
-    return values.float() if values.dtype == torch.bfloat16 else values
 
 
 def _alarm_levels(
@@ -243,6 +210,6 @@ def _alarm_levels(
         fold = np.random.default_rng(seed).permutation(len(values)) % 2
         others = [validation[name]] * 2 if validation else [values[fold == 1], values[fold == 0]]
         thresholds[name] = np.array([alarm_threshold(clean) for clean in others], np.float32)[fold]
-        lowest = [np.quantile(clean, _FLOOR_QUANTILE) if len(clean) else np.inf for clean in others]
+        lowest = [np.quantile(clean, FLOOR_QUANTILE) if len(clean) else np.inf for clean in others]
         floors[name] = np.array(lowest, np.float32)[fold]
     return thresholds, floors

@@ -8,17 +8,17 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from robust_cusp.config.values import channel_values
 from robust_cusp.data.pictures import preprocessed
 from robust_cusp.data.preprocessing import Preprocessing
 from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError
 from robust_cusp.evaluation.preparation.preflight import well_above
-from robust_cusp.models.loading.formats import LoadedModel
+from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.model import Model
 from robust_cusp.models.output import Output
 from robust_cusp.models.reading import as_logits, heads_in
 from robust_cusp.runtime.devices import is_device_fault
+from robust_cusp.threats.epsilon import parse_number
 
 _TRIED_IMAGES, _SCREENED_IMAGES = 200, 32
 _TELLING_GAIN, _FEWEST_GAINED = 0.15, 8
@@ -88,8 +88,8 @@ def require_sound_accuracy(trial: Trial, predictions: np.ndarray, limit: float |
             f"--mean {_listed(loaded.mean)} --std {_listed(loaded.std)}" if loaded.mean else "no --mean and --std"
         )
         raise InputError(
-            f"The model {loaded.name!r} gets only {accuracy:.1%} of the clean images right (chance is {chance:.1%}), so "
-            f"attacking it would say nothing. It was given {'BGR ' * loaded.bgr}images of shape {split.shape} with "
+            f"The model {loaded.name!r} gets only {accuracy:.1%} of the clean images right (chance is {chance:.1%}), "
+            f"so attacking it would say nothing. It was given {'BGR ' * loaded.bgr}images of shape {split.shape} with "
             f"preprocessing: {trial.steps.describe()}; {normalisation}. {why} If the accuracy is as expected, lower "
             "--min-clean-accuracy."
         )
@@ -107,6 +107,10 @@ def require_one_head(trial: Trial, predictions: np.ndarray) -> None:
                 f"The outputs {trial.model.output} and {name} of the model {trial.loaded.name!r} both classify "
                 f"these images, and disagree on {differ} of {len(part)}. Pick the one that you use with --output."
             )
+
+
+def _numbers(listed: str) -> tuple[float, ...]:
+    return tuple(map(parse_number, listed.split(",")))
 
 
 def _listed(values: Sequence[float]) -> str:
@@ -151,7 +155,7 @@ def _suspects(trial: Trial) -> Iterator[tuple[str, Guess]]:
 
         def change(images: Tensor) -> Tensor:
             images = images.flip(1) if swap != loaded.bgr else images
-            images = (images - column(channel_values(mean))) / column(channel_values(std))
+            images = (images - column(_numbers(mean))) / column(_numbers(std))
             images = images * column(loaded.std or (1.0,)) + column(loaded.mean or (0.0,))
             return images.flip(1) if loaded.bgr else images
 
@@ -161,7 +165,7 @@ def _suspects(trial: Trial) -> Iterator[tuple[str, Guess]]:
     if channels == 3:
         yield f"red and blue swapped: {swapped}", trial.guess(lambda images: images.flip(1))
     for name, (mean, std) in known.items():
-        if len(channel_values(mean)) in (1, channels) and (loaded.mean or name != "no normalisation"):
+        if len(_numbers(mean)) in (1, channels) and (loaded.mean or name != "no normalisation"):
             yield f"{name}: give --mean {mean} --std {std}", as_if(mean, std, swap=False)
     if channels == 3:
         mean, std = "0.4076,0.458,0.485", "1/255"

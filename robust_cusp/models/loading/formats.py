@@ -1,116 +1,67 @@
-"""What `--model` means."""
+"""What `--model` means. A new format is a function that gives a `LoadedModel`, and a line in `FORMATS`."""
 
 import hashlib
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import torch
 from torch import nn
 
-from robust_cusp.data.preprocessing import Preprocessing
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.models.loading.checkpoints import is_torchscript
-from robust_cusp.models.loading.exported import AnyBatchSize, load_exported, load_torchscript
+from robust_cusp.models.loading.exported import load_exported, load_torchscript
 from robust_cusp.models.loading.hubs import load_from_hub
+from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.loading.user_code import import_function
-from robust_cusp.models.loading.weights import load_weights, read_weights, weights_note
-from robust_cusp.models.networks.heads import Normalise, SwapRedAndBlue
-from robust_cusp.models.networks.saving import SavedModel, load_model
-from robust_cusp.runtime.storage import with_tuples
-
-HUBS = ("timm", "torchvision")
+from robust_cusp.models.loading.weights import Weights, load_weights, read_weights, weights_note
+from robust_cusp.models.networks.network import Network
+from robust_cusp.models.networks.saving import load_model
 
 
 @dataclass(frozen=True)
-class LoadedModel:
-    name: str
-    source: str
-    module: nn.Module
-    mean: tuple[float, ...] = ()
-    std: tuple[float, ...] = ()
-    preprocessing: Preprocessing = field(default_factory=Preprocessing)
-    class_names: tuple[str, ...] = ()
-    code_sha256: str | None = None
-    training: dict[str, Any] | None = None
-    """Known only for models that we trained."""
-    bgr: bool = False
-    output: str | None = None
-    notes: tuple[str, ...] = ()
-    """What loading it decided, for the report."""
+class Source:
+    """A model as the user named it."""
 
-    def __post_init__(self) -> None:
-        if bool(self.mean) != bool(self.std):
-            raise InputError("--mean and --std go together. Give both, or neither if the model normalises by itself.")
-        if self.std and min(self.std) <= 0:
-            raise InputError(
-                f"--std {min(self.std):g} is not positive. Give the values that the model was trained with."
-            )
-        if self.mean and max(self.mean) > 1 and max(self.std) > 1:
-            raise InputError("--mean and --std apply to pixels from 0 to 1. Divide values for 0 to 255 by 255.")
+    spec: Any
+    weights_file: Path | None = None
+    trusted: bool = False
+    weights_key: str | None = None
 
-    @classmethod
-    def from_saved(cls, name: str, source: str, saved: SavedModel) -> "LoadedModel":
-        steps = with_tuples(saved.training["preprocessing"])
-        architecture = saved.network.architecture
-        preprocessing = replace(Preprocessing(**steps), channels=architecture.image_shape[0])
-        return cls(name, source, saved.network, (), (), preprocessing, architecture.class_names, None, saved.training)
+    @property
+    def path(self) -> Path:
+        return Path(self.spec).expanduser()
 
-    def on_pixels(self, device: torch.device) -> nn.Module:
-        """The model with its normalisation inside, so that epsilon is measured in pixels."""
-        if isinstance(self.module, AnyBatchSize):
-            self.module.move_to(device)
-        layers: list[nn.Module] = [SwapRedAndBlue()] * self.bgr
-        layers += [Normalise(torch.tensor(self.mean), torch.tensor(self.std))] if self.mean else []
-        return nn.Sequential(*layers, self.module) if layers else self.module
+    @cached_property
+    def weights(self) -> Weights | None:
+        return read_weights(self.weights_file, self.weights_key) if self.weights_file else None
 
 
-def holds_its_weights(spec: str) -> bool:
-    path = Path(spec).expanduser()
-    return spec.lower().endswith(".pt2") or path.is_dir() or is_torchscript(path)
+@dataclass(frozen=True)
+class Format:
+    title: str
+    matches: Callable[[Source], bool]
+    load: Callable[[Source], LoadedModel]
+    takes_weights: bool = False
+    origin: Literal["ours", "hub", "user"] = "user"
+    """Ours have their normalisation inside and know their training images. A hub's publish their normalisation."""
 
 
-def load_spec(
-    spec: str, weights_file: Path | None = None, trusted: bool = False, weights_key: str | None = None
-) -> LoadedModel:
-    path = Path(spec).expanduser()
-    if path.is_dir():
-        return LoadedModel.from_saved(path.resolve().name, spec, load_model(path))
-    if holds_its_weights(spec) and path.is_file():
-        module = (load_exported if spec.lower().endswith(".pt2") else load_torchscript)(path, trusted)
-        with path.open("rb") as file:
-            return LoadedModel(path.stem, spec, module, code_sha256=hashlib.file_digest(file, "sha256").hexdigest())
-    prefix, colon, name = spec.partition(":")
-    if not colon or path.is_file():
-        cause = (
-            "does not exist"
-            if not path.exists()
-            else "names no function"
-            if path.suffix == ".py"
-            else "is not a whole model"
-        )
-        raise InputError(
-            f"--model {spec} {cause}. Give a saved model folder, FILE.py:FUNCTION (with --weights FILE), "
-            "MODULE:FUNCTION, timm:NAME, torchvision:NAME, TorchScript or an exported .pt2."
-        )
-    weights = read_weights(weights_file, weights_key) if weights_file else None
-    if prefix in HUBS:
-        hub = load_from_hub(prefix, name, weights)
-        loaded = LoadedModel(
-            name, spec, hub.module, hub.mean, hub.std, hub.preprocessing, hub.class_names, notes=hub.notes
-        )
-        weights = hub.weights
-    else:
-        loaded = _built(spec)
-    if weights_file and weights is not None:
-        place = load_weights(loaded.module, weights)
-        loaded.module.train()  # so that eval() builds anew whatever it had cached from the former weights
-        notes = (*loaded.notes, *weights_note(weights, place))
-        loaded = replace(loaded, name=weights_file.stem, source=f"{spec} with {weights_file}", notes=notes)
-    return loaded
+def _program(load: Callable[[Path, bool], nn.Module], source: Source) -> LoadedModel:
+    module = load(source.path, source.trusted)
+    with source.path.open("rb") as file:
+        checksum = hashlib.file_digest(file, "sha256").hexdigest()
+    return LoadedModel(source.path.stem, source.spec, module, code_sha256=checksum)
 
 
-def _built(spec: str) -> LoadedModel:
+def _from_hub(source: Source) -> LoadedModel:
+    hub, _, name = source.spec.partition(":")
+    return _with_weights(*load_from_hub(hub, name, source.weights))
+
+
+def _built(source: Source) -> LoadedModel:
+    spec, weights = source.spec, source.weights
     build, code_hash = import_function(spec)
     try:
         module = build if isinstance(build, nn.Module) else build()
@@ -118,4 +69,63 @@ def _built(spec: str) -> LoadedModel:
         raise InputError(f"Calling {spec} failed ({first_line(error)}). It must work with no arguments.") from error
     if not isinstance(module, nn.Module):
         raise InputError(f"{spec} returned a {type(module).__name__}. It must return a torch.nn.Module.")
-    return LoadedModel(spec.rpartition(":")[2], spec, module, code_sha256=code_hash)
+    return _with_weights(LoadedModel(spec.rpartition(":")[2], spec, module, code_sha256=code_hash), weights)
+
+
+def _with_weights(loaded: LoadedModel, weights: Weights | None) -> LoadedModel:
+    if weights is None:
+        return loaded
+    notes = (*loaded.notes, *weights_note(weights, load_weights(loaded.module, weights)))
+    loaded.module.train()  # so that eval() builds anew whatever it had cached from the former weights
+    return replace(loaded, name=weights.origin.stem, source=f"{loaded.source} with {weights.origin}", notes=notes)
+
+
+def _saved(source: Source) -> LoadedModel:
+    return LoadedModel.from_network(source.path.resolve().name, source.spec, load_model(source.path).network)
+
+
+def _in_memory(source: Source) -> LoadedModel:
+    if isinstance(source.spec, Network):
+        return LoadedModel.from_network("model", "trained by robust-cusp", source.spec)
+    return LoadedModel("model", type(source.spec).__name__, source.spec)
+
+
+# The first that matches decides.
+FORMATS = [
+    Format("a saved model folder", lambda source: source.path.is_dir(), _saved, origin="ours"),
+    Format(
+        "an exported .pt2",
+        lambda source: source.path.suffix.lower() == ".pt2" and source.path.is_file(),
+        partial(_program, load_exported),
+    ),
+    Format("TorchScript", lambda source: is_torchscript(source.path), partial(_program, load_torchscript)),
+    Format("timm:NAME", lambda source: source.spec.startswith("timm:"), _from_hub, True, "hub"),
+    Format("torchvision:NAME", lambda source: source.spec.startswith("torchvision:"), _from_hub, True, "hub"),
+    Format(
+        "FILE.py:FUNCTION (with --weights FILE) or MODULE:FUNCTION",
+        lambda source: ":" in source.spec and not source.path.is_file(),
+        _built,
+        takes_weights=True,
+    ),
+]
+
+
+def format_of(spec: Any) -> Format:
+    if isinstance(spec, nn.Module):
+        return Format("a module", bool, _in_memory, origin="ours" if isinstance(spec, Network) else "user")
+    if not isinstance(spec, str):
+        raise InputError("The model must be a torch.nn.Module, anything that --model takes, or a dict of them by name.")
+    source = Source(spec)
+    if found := next((known for known in FORMATS if known.matches(source)), None):
+        return found
+    cause = "names no function" if source.path.suffix == ".py" else "is not a whole model"
+    raise InputError(
+        f"--model {spec} {cause if source.path.exists() else 'does not exist'}. "
+        f"Give {', '.join(known.title for known in FORMATS)}."
+    )
+
+
+def load_spec(
+    spec: Any, weights_file: Path | None = None, trusted: bool = False, weights_key: str | None = None
+) -> LoadedModel:
+    return format_of(spec).load(Source(spec, weights_file, trusted, weights_key))

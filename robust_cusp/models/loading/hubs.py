@@ -2,29 +2,22 @@
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from robust_cusp.data.preprocessing import PaddedPreprocessing, Preprocessing
 from robust_cusp.errors import InputError, first_line
+from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.loading.weights import Weights
 
 _AUXILIARY_HEAD = re.compile(r"(?<![^.])(aux[12]|AuxLogits)\.")
 _OLD_DENSENET_KEY = re.compile(r"(denselayer\d+\.(?:norm|relu|conv))\.([12]\.)")
 
 
-@dataclass(frozen=True)
-class HubModel:
-    module: nn.Module
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    preprocessing: Preprocessing
-    class_names: tuple[str, ...]
-    weights: Weights | None
-    """The user's, under the names that this module has for them."""
-    notes: tuple[str, ...] = ()
+HubModel = tuple[LoadedModel, Weights | None]
+"""With the user's weights, not yet loaded, under the names that this module has for them."""
 
 
 def load_from_hub(hub: str, name: str, weights: Weights | None) -> HubModel:
@@ -65,7 +58,7 @@ def _from_timm(name: str, weights: Weights | None) -> HubModel:
     border = tuple(round(255 * value) if mode == "border" else 0 for value in mean)
     resize = scaled if fit or mode == "squash" else scaled[0]
     steps = PaddedPreprocessing(resize, (height, width), config["interpolation"], fit=fit, border=border)
-    return HubModel(module, mean, tuple(config["std"]), steps, names, weights)
+    return LoadedModel(name, f"timm:{name}", module, mean, tuple(config["std"]), steps, names), weights
 
 
 def _from_torchvision(name: str, weights: Weights | None) -> HubModel:
@@ -94,7 +87,8 @@ def _from_torchvision(name: str, weights: Weights | None) -> HubModel:
         module = models.get_model(architecture, num_classes=classes, **settings)
     preset = published.transforms()
     steps = Preprocessing(preset.resize_size[0], (preset.crop_size[0],) * 2, preset.interpolation.value)
-    return HubModel(module, tuple(preset.mean), tuple(preset.std), steps, names, weights, notes)
+    mean, std = tuple(preset.mean), tuple(preset.std)
+    return LoadedModel(name, f"torchvision:{name}", module, mean, std, steps, names, notes=notes), weights
 
 
 def _with_todays_keys(weights: Weights) -> Weights:

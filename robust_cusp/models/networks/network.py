@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from robust_cusp.errors import InputError
 from robust_cusp.models.networks.backbones import build_backbone
 from robust_cusp.models.networks.heads import ConfidenceNetwork, CuspHead, LinearHead, Normalise, dirichlet_output
+from robust_cusp.models.networks.record import TrainingRecord
 from robust_cusp.models.output import Output
 
 
@@ -28,6 +29,7 @@ class Network(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
+        self.record: TrainingRecord | None = None
         channels, classes = architecture.image_shape[0], len(architecture.class_names)
         self.normalise = Normalise(torch.zeros(channels), torch.ones(channels))
         self.backbone = build_backbone(architecture.backbone, channels, architecture.width)

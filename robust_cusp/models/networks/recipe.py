@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 
+from robust_cusp.threats.registry import DEFAULT_THREAT
+
+METHODS = ("baseline", "cusp", "dirichlet")
+BACKBONES = ("preact-resnet18", "lenet", "vgg", "vgg-large")
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -22,6 +27,6 @@ class Recipe:
     dirichlet_anchor: float = 0.3
     """The weight that cross-entropy keeps beside the Dirichlet loss, whose own gradient vanishes on bad errors."""
     adversarial_eps: float = 0.0
-    norm: str = "linf"
+    norm: str = DEFAULT_THREAT
     dissolve: bool = False
     """Teach the output to lose its shape on attacked images, instead of to stay right on them."""

@@ -4,7 +4,6 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -14,27 +13,22 @@ from torch.utils._pytree import tree_leaves
 
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.models.networks.network import Architecture, Network
+from robust_cusp.models.networks.record import TrainingRecord
 from robust_cusp.runtime.storage import atomically, with_tuples, write_json
 
 FORMAT_VERSION = 1
-_TRAINING_FACTS = {
-    "recipe",
-    "preprocessing",
-    "pool_sha256",
-    "test_from_pool",
-    "images",
-    "validation_accuracy",
-    "validation_recall",
-}
 
 
 @dataclass(frozen=True)
 class SavedModel:
     network: Network
-    training: dict[str, Any]
-    """The recipe, the data's hash and what training measured."""
     history: torch.Tensor | None = None
     """CUSP's surrogates for one image of each class, after each epoch."""
+
+    @property
+    def training(self) -> TrainingRecord:
+        assert self.network.record is not None
+        return self.network.record
 
 
 def weights_hash(module: nn.Module) -> str:
@@ -60,7 +54,7 @@ def save_model(model: SavedModel, folder: Path) -> None:
             "format_version": FORMAT_VERSION,
             "architecture": asdict(model.network.architecture),
             "weights_sha256": weights_hash(model.network),
-            "training": model.training,
+            "training": model.training.model_dump(),
         }
         write_json(draft / "model.json", description)
 
@@ -76,12 +70,9 @@ def load_model(folder: Path) -> SavedModel:
         network.load_state_dict(load_file(folder / "weights.safetensors"))
         if weights_hash(network) != description["weights_sha256"]:
             raise ValueError("the weights differ from those that were saved")
-        for fact in _TRAINING_FACTS - description["training"].keys():
-            raise KeyError(fact)
+        network.record = TrainingRecord(**description["training"])
         history = folder / "history.safetensors"
-        return SavedModel(
-            network, description["training"], load_file(history)["surrogates"] if history.exists() else None
-        )
+        return SavedModel(network, load_file(history)["surrogates"] if history.exists() else None)
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:

@@ -1,6 +1,7 @@
 """The same convolutions in less time, for the shapes that torch's CPU kernels are slow on."""
 
 import math
+from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any
 
@@ -25,17 +26,30 @@ def use_winograd(module: nn.Module) -> None:
     for layer in _plain_convolutions(module):
         shape = (layer.kernel_size, layer.stride, layer.padding)
         if shape == ((3, 3), (1, 1), (1, 1)) and min(layer.in_channels, layer.out_channels) >= _WINOGRAD_CHANNELS:
-            layer.__class__ = WinogradConv
+            replace_layer(module, layer, _rebuilt(layer, WinogradConv))
 
 
 def convolutions_to_bf16(module: nn.Module) -> None:
     """For a frozen module that will run under autocast, which would cast the weights again in every pass."""
     for layer in _plain_convolutions(module):
         if layer.in_channels <= _PIXEL_CHANNELS and layer.stride[0] == layer.stride[1]:
-            layer.__class__ = PixelConv
+            replace_layer(module, layer, _rebuilt(layer, PixelConv))
     for other in module.modules():
         if isinstance(other, nn.Conv2d) and not isinstance(other, PixelConv):
             other.bfloat16()
+
+
+def replace_layer(module: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    """Under every name that it has."""
+    for name in [name for name, layer in module.named_modules(remove_duplicate=False) if layer is old]:
+        module.set_submodule(name, new)
+
+
+def _rebuilt(layer: nn.Conv2d, kind: Callable[..., nn.Conv2d]) -> nn.Conv2d:
+    """With the very same parameters."""
+    new = kind(layer.in_channels, layer.out_channels, layer.kernel_size, layer.stride, layer.padding, device="meta")
+    new.weight, new.bias = layer.weight, layer.bias
+    return new.train(layer.training)
 
 
 def _plain_convolutions(module: nn.Module) -> list[nn.Conv2d]:
@@ -44,7 +58,7 @@ def _plain_convolutions(module: nn.Module) -> list[nn.Conv2d]:
         for layer in module.modules()
         if type(layer) is nn.Conv2d
         and (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
-        and not isinstance(layer.padding, str)
+        and not (isinstance(layer.padding, str) or layer._forward_hooks or layer._forward_pre_hooks)
     ]
 
 

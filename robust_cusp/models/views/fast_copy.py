@@ -1,4 +1,4 @@
-"""Faster stand-ins for a model. Only the search for attacks uses them; the judge never does."""
+"""Faster copies of a model. Only the search for attacks uses them; the judge never does."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -11,12 +11,11 @@ from torch.nn.utils import fuse_conv_bn_eval
 from torch.utils._pytree import tree_leaves
 
 from robust_cusp.models.logits import rounding_scale
-from robust_cusp.models.networks.backbones import PreActBlock
+from robust_cusp.models.model import Forward
 from robust_cusp.models.output import Output
-from robust_cusp.models.views.convolutions import convolutions_to_bf16, use_winograd
+from robust_cusp.models.views.convolutions import convolutions_to_bf16, replace_layer, use_winograd
 from robust_cusp.runtime.devices import has_native_bf16
 
-Forward = Callable[[Tensor], Any]
 _SMALLEST_SCALE = 1e-3
 
 
@@ -29,15 +28,12 @@ def fast_copies(module: nn.Module, images: Tensor) -> Iterator[tuple[str, Callab
 def _fast_copy(module: nn.Module, image: Tensor, bf16: bool) -> Forward:
     fast = copy.deepcopy(module)
     fold_batch_norms(fast, image)
-    for block in fast.modules():
-        if isinstance(block, PreActBlock):
-            _move_scale_past_relu(block)
     fast.to(memory_format=torch.channels_last)
     if bf16:
         convolutions_to_bf16(fast)
         use_winograd(fast)
         for head in [layer for layer in fast.modules() if type(layer) is nn.Linear][-1:]:
-            head.__class__ = _Float32Linear
+            replace_layer(fast, head, _InFloat32(head))
     return _ChannelsLast(fast, bf16)
 
 
@@ -79,35 +75,16 @@ def fold_batch_norms(module: nn.Module, image: Tensor) -> None:
             module.set_submodule(norm_name, norm)
 
 
-@torch.no_grad()
-def _move_scale_past_relu(block: PreActBlock) -> None:
-    """A block's first batch norm follows a sum, so no convolution feeds it. But `relu(s x + b) = s relu(x + b / s)`
-    for a positive `s`, which the next convolutions can take; the shift that is left needs no backward pass."""
-    if not isinstance(block.norm1, nn.BatchNorm2d) or not (block.norm1.weight > _SMALLEST_SCALE).all():
-        return
-    norm: Any = block.norm1
-    scale = norm.weight / (norm.running_var + norm.eps).sqrt()
-    for conv in filter(None, (block.conv1, block.shortcut)):
-        conv.weight.mul_(scale[:, None, None])
-    block.norm1 = _Shift(norm.bias / scale - norm.running_mean)
-
-
-class _Shift(nn.Module):
-    def __init__(self, shift: Tensor) -> None:
-        super().__init__()
-        self.shift = shift[:, None, None]
-
-    def forward(self, maps: Tensor) -> Tensor:
-        # Spread over a whole map first: broadcasting along a few channels does not fill the CPU's vectors.
-        return maps + torch.empty_like(maps[:1]).copy_(self.shift)
-
-
-class _Float32Linear(nn.Linear):
+class _InFloat32(nn.Module):
     """For the last layer: in bf16, logits that are large beside their differences would tie."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
 
     def forward(self, features: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):
-            return super().forward(features.float())
+            return self.layer(features.float())
 
 
 class _ChannelsLast(nn.Module):

@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 
 from robust_cusp.errors import first_line
-from robust_cusp.models.model import Model
+from robust_cusp.models.model import Forward, Model
 from robust_cusp.models.output import Output
 from robust_cusp.models.views.backward import WAYS, Backward
-from robust_cusp.models.views.fast_copy import Forward
 from robust_cusp.models.views.rewrites import Rewrites
 from robust_cusp.runtime.devices import is_device_fault
 
 TYPICAL_SPREAD = 8.0
-"""The gap between the largest and the mean logit to which scale-free searches bring every model."""
+"""The gap between the largest and the mean logit to which scale-free views bring every model."""
 _INSET = 1e-6
 
 
@@ -33,23 +32,21 @@ class View:
     inside_box: bool = False
     """Take gradients a hair inside [0, 1]: a model that clamps its input has none at black and white pixels."""
     softness: float = 0.0
-    opaque: bool = False
-    """The model fails on images that ask for a gradient, because it passes them to NumPy, say."""
     backward: Backward = WAYS[0]
 
     @property
     def slack(self) -> float:
         return max(self.noise, 1e-5) * self.spread / self.temperature
 
-    def scale_free(self) -> "Search":
+    def scale_free(self) -> "View":
         return replace(self, temperature=self.spread / TYPICAL_SPREAD)
 
     def __call__(self, images: Tensor) -> Output:
-        images = images.detach() if self.opaque else images
+        images = images if self.model.access == "weights" else images.detach()
         rewritten = images.requires_grad and (self.through_rounding or self.softness > 0)
         if self.inside_box and images.requires_grad:
             images = images + (images.clamp(_INSET, 1 - _INSET) - images).detach()
-        # The probe vouches for a stand-in's true gradients only, and its ReLUs may see other scales.
+        # The probe vouches for a fast copy's true gradients only, and its ReLUs may see other scales.
         fast_copy = None if self.softness else self.fast_copy
         with Rewrites(self.through_rounding, self.softness) if rewritten else nullcontext(), self.backward.recording():
             if self.draws > 1:

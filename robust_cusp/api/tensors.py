@@ -1,0 +1,171 @@
+"""One attack on one batch of tensors, on the user's live model."""
+
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robust_cusp.attacks.adaptive.detector import FLOOR_QUANTILE, Detector
+from robust_cusp.attacks.checks.diagnosis import Diagnosis
+from robust_cusp.attacks.checks.probe import diagnose
+from robust_cusp.attacks.found import Found
+from robust_cusp.attacks.judge import Judge
+from robust_cusp.attacks.registry import ADAPTIVE, DEFAULT_STEPS, WORST_CASE, attack_named
+from robust_cusp.attacks.task import Task
+from robust_cusp.config.options import Options
+from robust_cusp.data.arrays import as_labels
+from robust_cusp.data.in_memory import as_array
+from robust_cusp.data.pixels import ROUNDING_DUST
+from robust_cusp.errors import InputError, unknown_name
+from robust_cusp.evaluation.metrics import alarm_threshold
+from robust_cusp.models.batch_size import BatchSize
+from robust_cusp.models.borrowing import lent
+from robust_cusp.models.inspection import inspected, reading_logits
+from robust_cusp.models.loading.loaded import LoadedModel
+from robust_cusp.models.model import Forward, Model
+from robust_cusp.models.output import Output
+from robust_cusp.runtime.devices import private_randomness, true_float32
+from robust_cusp.scores.direct import direct_scores
+from robust_cusp.scores.own import own_score
+from robust_cusp.threats.epsilon import parse_eps
+from robust_cusp.threats.region import Region
+from robust_cusp.threats.registry import DEFAULT_THREAT, THREATS
+
+_OPTIONS = ("norm", "steps", "effort", "seed", "mean", "std", "output")
+_NAME = "model"
+_PROBED_IMAGES = 32
+
+
+def attack(
+    model: Forward, images: Tensor, labels: Any, eps: Any, method: str = "pgd", norm: str | None = None, **options: Any
+) -> Tensor:
+    """The attacked images, on the device of `images`, which are (N, C, H, W) from 0 to 1.
+
+    `method` is any name that `--attacks` takes, and `norm` is linf unless the method has its own. `options` are
+    `steps`, `effort`, `seed`, `mean`, `std` and `output` as in a sweep, and the method's own settings. The model runs
+    in eval mode, and ends as it began. Without a `seed`, random starts follow torch's global generator.
+    """
+    chosen = attack_named(method)
+    given = Options.read({"norm": norm} | {name: options.pop(name) for name in _OPTIONS if name in options}, _OPTIONS)
+    threat = chosen.threat_in(given.norm or DEFAULT_THREAT)
+    if given.norm not in (None, threat):
+        raise InputError(f"{chosen.name} is an attack under {threat}, not {given.norm}. Use another method or norm.")
+    for name in () if chosen.is_library else options.keys() - set(chosen.settings):
+        raise unknown_name(f"option of {chosen.name}:", name, [*_OPTIONS, *chosen.settings])
+    if not isinstance(step := options.get("step_size", 1), Real) or not float(step) > 0:
+        raise InputError(f"step_size {step} is not valid. Give a number above 0, in the units of eps.")
+    if not callable(model):
+        raise InputError("The model must be a torch.nn.Module, or a function from a tensor of images to logits.")
+    mean, std = (values[0] if values else () for values in (given.mean, given.std))
+    loaded = LoadedModel(_NAME, _NAME, model, mean, std)
+    searches = chosen.name in (WORST_CASE, ADAPTIVE)
+
+    with torch.inference_mode(False), torch.no_grad(), lent(loaded.module) as weight:
+        pixels = _pixels(images, weight)
+        sizes = _sizes(eps, threat, 1 if searches or chosen.is_library else len(pixels))
+        region = THREATS[threat].around(pixels, sizes)
+        wrapped, output = _wrapped(loaded, pixels, weight, given, searches)
+        truth = _labels(labels, pixels, output.logits.shape[1])
+        largest, seed = float(region.eps.max()), int(torch.randint(2**32, ())) if given.seed is None else given.seed
+        if largest == 0:
+            return images.detach().clone()
+        steps, judge = given.steps or chosen.steps or DEFAULT_STEPS, Judge(wrapped)
+        task = Task(
+            chosen.name, threat, largest, Diagnosis.unchecked(wrapped, pixels, truth), judge, truth, seed, steps
+        )
+        task = replace(task, effort=given.effort or task.effort, settings=options)
+        if searches:
+            with private_randomness(seed, pixels.device), true_float32(pixels.device):
+                found = chosen.function(task := _diagnosed(task, region, output), region)
+        else:
+            found = chosen.function(task, region)
+            _require_gradients(wrapped, output)
+        attacked = found.images if isinstance(found, Found) else found
+        attacked = judge.brought_inside(attacked, region) if chosen.is_library else attacked
+    return attacked.to(images.device, torch.promote_types(images.dtype, torch.float32))
+
+
+def _pixels(images: Any, weight: Tensor | None) -> Tensor:
+    if not isinstance(images, Tensor) or images.ndim != 4 or not images.is_floating_point() or not images.numel():
+        raise InputError("The images must be a float tensor of shape (N, C, H, W), with pixels from 0 to 1.")
+    low, high = map(float, images.aminmax())
+    if not -ROUNDING_DUST <= low <= high <= 1 + ROUNDING_DUST:
+        raise InputError(
+            f"The pixels run from {low:.4g} to {high:.4g}, but must be from 0 to 1. Give the images before any "
+            "normalisation, and that as mean= and std=."
+        )
+    return images.detach().float().to(images.device if weight is None else weight.device).clamp(0, 1)
+
+
+def _sizes(eps: Any, threat: str, images: int) -> Any:
+    """One for all, or one for each of these images."""
+    given = eps.tolist() if hasattr(eps, "tolist") else eps
+    sizes = [size for one in (given if isinstance(given, list | tuple) else [given]) for size in parse_eps(one)]
+    if len(sizes) not in (1, images) or (len(sizes) > 1 and isinstance(given, str)):
+        raise InputError(f"Give one eps{', or one for each image' * (images > 1)}. For a curve, call sweep.")
+    THREATS[threat].check(max(sizes), "eps")
+    return sizes
+
+
+def _labels(labels: Any, pixels: Tensor, classes: int) -> Tensor:
+    numbers = as_labels(as_array(labels), len(pixels), "the batch")
+    if numbers.max() >= classes:
+        raise InputError(f"There is a label {numbers.max()}, but the model has only {classes} outputs.")
+    return torch.from_numpy(numbers).to(pixels.device)
+
+
+def _wrapped(
+    loaded: LoadedModel, pixels: Tensor, weight: Tensor | None, given: Options, searches: bool
+) -> tuple[Model, Output]:
+    """On a CPU, convolutions are faster with the channels last, which the images' layout alone brings about."""
+    forward, dtype = loaded.on_pixels(pixels.device), torch.float32 if weight is None else weight.dtype
+    wanted = given.output[0] if given.output else None
+
+    def tried(layout: torch.memory_format) -> tuple[Model, Output]:
+        model = Model(
+            lambda batch: forward(batch.to(dtype, memory_format=layout)), pixels.device, BatchSize(len(pixels))
+        )
+        model = model if wanted is None else model.with_output(wanted, pixels[:2])
+        return inspected(model, pixels[:8], _NAME) if searches else reading_logits(model, pixels[:2], _NAME)
+
+    if pixels.device.type == "cpu" and weight is not None and weight.ndim == 4 and not searches:
+        with suppress(RuntimeError):  # .view() fails on such tensors
+            return tried(torch.channels_last)
+    return tried(torch.contiguous_format)
+
+
+def _diagnosed(task: Task, region: Region, output: Output) -> Task:
+    """With the self-checks that steer `worst-case` and `adaptive`, and the detector that the latter aims at."""
+    model, score, known = task.judge.model, task.settings.get("score"), direct_scores(output)
+    if isinstance(score, str) and score not in known:
+        raise unknown_name("score of this model:", score, known)
+    name = "own" if callable(score) else score or list(known)[-1]
+    judge = Judge(model, {name: own_score(name, score, output) if callable(score) else known[name]})
+    clean = judge.read(region.centre, task.labels)
+    rows = clean.wrong.argsort(stable=True)[: min(_PROBED_IMAGES, int((~clean.wrong).sum()) or _PROBED_IMAGES)]
+    probe, own = (region.centre[rows], task.labels[rows]), judge.scores if callable(score) else {}
+    diagnosis = diagnose(model, *probe, THREATS[task.threat], [task.eps], task.generator, own, many_steps=False)
+    for check in (check for check in diagnosis.checks if check.in_doubt):
+        warnings.warn(f"{check.seen} Images that survive may not be robust.", RuntimeWarning, stacklevel=3)
+    scores = clean.scores[name]
+    limit = task.settings.get("threshold", alarm_threshold(scores.cpu().numpy()))
+    threshold, unflagged = torch.full_like(scores, limit), scores <= limit
+    floor = threshold.minimum(scores.quantile(FLOOR_QUANTILE))
+    decoys = region.centre[unflagged], clean.prediction[unflagged]
+    detector = Detector.of(
+        name, judge.scores[name], threshold, floor, lambda: decoys, name not in diagnosis.flat_scores
+    )
+    return replace(task, diagnosis=diagnosis, judge=judge, detector=detector)
+
+
+def _require_gradients(model: Model, output: Output) -> None:
+    """Without them the images would come back as good as clean. A new network may well ignore its input at first."""
+    tally, errors = model.tally, model.take_backward_errors()
+    useless = int(tally.zero_gradients + tally.non_finite_gradients)
+    if errors or (useless > tally.backward / 2 and output.logits.ne(output.logits[0]).any()):
+        cause = f"its backward pass raised {errors[0]}" if errors else "its gradient is zero or NaN"
+        raise InputError(f"This attack cannot work on the model: {cause}. Use method='worst-case', which can.")

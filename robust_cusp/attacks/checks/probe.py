@@ -1,0 +1,198 @@
+"""The evaluation checks itself on a few images before it starts, and adapts the search to what it finds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from robust_cusp.attacks.adaptive.objectives import score_objective
+from robust_cusp.attacks.checks.diagnosis import Diagnosis
+from robust_cusp.attacks.checks.kinds import Check
+from robust_cusp.attacks.checks.symptoms import label_only, race, unlimited_attack
+from robust_cusp.attacks.gradient.pgd import pgd
+from robust_cusp.attacks.judge import Judge
+from robust_cusp.attacks.objectives import Objective, cross_entropy, leads
+from robust_cusp.errors import first_line
+from robust_cusp.models.logits import typical_spread
+from robust_cusp.models.model import Model
+from robust_cusp.models.output import Score
+from robust_cusp.models.views.backward import WAYS
+from robust_cusp.models.views.fast_copy import fast_copies
+from robust_cusp.models.views.view import View
+from robust_cusp.runtime.devices import is_device_fault
+from robust_cusp.threats.region import Region, unit
+from robust_cusp.threats.registry import Threat
+
+SEARCH_DRAWS = 8
+# Below these log-odds float32 rounds the true class's probability to 1.
+_SATURATED = -16.6
+_SOUND_SPREADS = (0.05, 50.0)
+# Averaging cures randomness if two averaged gradients are this alike, and few single draws leave the majority.
+_LEAST_COSINE, _MOST_DISSENT = 0.9, 0.05
+# A smaller network spends its time between layers, where a fast copy gains nothing.
+_WORTH_A_COPY = 200_000
+_COPY_STRENGTH = 0.97
+# As a share of the spread. A larger error in the loss makes a search keep the wrong point as its best.
+_COPY_ERROR = 0.02
+_ALWAYS_RUN = (
+    "probabilities", "random-outputs", "saturated-loss", "backward-error", "zero-gradients", "non-finite-gradients",
+    "clamped-input",
+)  # fmt: skip
+
+
+def diagnose(
+    model: Model,
+    images: Tensor,
+    labels: Tensor,
+    threat: Threat,
+    epsilons: Sequence[float],
+    generator: torch.Generator,
+    scores: Mapping[str, Score],
+    many_steps: bool,
+) -> Diagnosis:
+    """`images` are a few that the model gets right, or any few if it gets none right. A fast copy is only
+    sought for `many_steps`.
+    """
+    checks = [Check(check) for check in _ALWAYS_RUN]
+    view = _scaled(View(model), images, labels, checks)
+    view = _with_backward(view, partial(cross_entropy, labels=labels), images, checks)
+    view, masked = _with_gradients(view, images, labels, checks)
+    if view.through_rounding and not threat.around(images, 0.0).bounds_each_pixel:
+        # There a nudge over a step gains more than the gradient knows.
+        checks.append(
+            Check("zero-gradients", f"The model rounds values, which hides its weakest points under {threat.symbol}.")
+        )
+    if model.is_random:
+        checks.append(_randomness(view, images, labels))
+    flat = set()
+    for name, score in scores.items():
+        view = _with_backward(view, partial(score_objective, score=score), images, checks, name)
+        if not score_objective(view, score).with_gradient(images[:4])[1].any():
+            flat.add(name)
+    radii = torch.tensor([eps for eps in epsilons if eps > 0], device=images.device)
+    precision, fast = "float32", view
+    attacked: tuple[Tensor, ...] = ()
+    if len(radii):
+        region = threat.around(images, radii[torch.linspace(0, len(radii) - 1, len(images)).round().long()])
+        attacked = race(view, region, labels, generator, checks)
+        symptoms = [*unlimited_attack(view, images, labels, generator), label_only(model, images)]
+        masked |= any(check.in_doubt for check in symptoms)
+        checks += symptoms
+        if many_steps:
+            precision, fast = _fastest(view, region, labels)
+    model.take_backward_errors()
+    return Diagnosis(view, fast, (images, labels), precision, tuple(checks), attacked, masked, frozenset(flat))
+
+
+def _scaled(view: View, images: Tensor, labels: Tensor, checks: list[Check]) -> View:
+    if view.model.gives_probabilities:
+        checks.append(Check("probabilities", "The model returns probabilities, not logits.", cured=True))
+    elif view.model.hides_logits:
+        checks.append(Check("probabilities", "The model computes its output from probabilities.", cured=True))
+    logits = view.logits(images)
+    view = replace(view, spread=typical_spread(logits))
+    if view.model.is_random:
+        view = replace(view, draws=SEARCH_DRAWS)
+        first, second = (leads(view.logits(images), labels).amax(dim=1) for _ in range(2))
+        view = replace(
+            view, noise=1.5 * float((first - second).nan_to_num(0, 0, 0).square().mean().sqrt()) / view.spread
+        )
+    saturated = int((leads(logits, labels).logsumexp(dim=1) < _SATURATED).sum())
+    if saturated > len(images) / 4 or view.spread > _SOUND_SPREADS[1]:
+        seen = f"Cross-entropy saturated on {saturated} of {len(images)} probed images."
+        checks.append(Check("saturated-loss", seen, cured=True))
+        return view.scale_free()
+    return view.scale_free() if view.spread < _SOUND_SPREADS[0] else view
+
+
+def _randomness(view: View, images: Tensor, labels: Tensor) -> Check:
+    model, seen = view.model, "The model gives different outputs for the same image."
+    majority = Judge(model).read(images, labels).prediction
+    draws = [replace(view, draws=1).logits(images).argmax(dim=1) for _ in range(SEARCH_DRAWS)]
+    if (dissent := float((torch.stack(draws) != majority).float().mean())) > _MOST_DISSENT:
+        return Check("random-outputs", f"{seen} {dissent:.0%} of its answers differ from the majority that was judged.")
+    first, second = (unit(cross_entropy(view, labels).with_gradient(images)[1]) for _ in range(2))
+    if (first * second).sum(dim=(1, 2, 3)).median() < _LEAST_COSINE:
+        return Check("random-outputs", f"{seen} Even averaged over {SEARCH_DRAWS} draws, its gradients are noisy.")
+    return Check("random-outputs", seen, cured=True)
+
+
+def _with_backward(
+    view: View,
+    objective: Callable[[View], Objective],
+    images: Tensor,
+    checks: list[Check],
+    score: str | None = None,
+) -> View:
+    """The search with a way to run the backward pass that raises no error, if there is one."""
+    model, subject = view.model, "the model" if score is None else f"the score {score}"
+
+    def errors(way: View) -> list[str]:
+        model.take_backward_errors()
+        objective(way).with_gradient(images)
+        return model.take_backward_errors()
+
+    try:
+        if not (raised := errors(view)):
+            return view
+    except Exception as error:  # users' models fail in many ways on images that ask for a gradient
+        if is_device_fault(error) or score is not None:
+            raise
+        checks.append(Check("backward-error", f"Asked for a gradient, {subject} raised {first_line(error)}"))
+        return replace(view, model=replace(model, access="scores"))
+    cured = next((way for backward in WAYS if not errors(way := replace(view, backward=backward))), None)
+    checks.append(Check("backward-error", f"The backward pass of {subject} raised {raised[0]}", bool(cured), score))
+    return cured or view
+
+
+def _with_gradients(view: View, images: Tensor, labels: Tensor, checks: list[Check]) -> tuple[View, bool]:
+    """The search with whatever repairs its gradients need, and whether they are masked on many images."""
+
+    def gradient(view: View, images: Tensor) -> Tensor:
+        return cross_entropy(view, labels).with_gradient(images)[1]
+
+    tally = view.model.tally
+    non_finite_before = int(tally.non_finite_gradients)
+    plain = gradient(view, images)
+    if non_finite := int(tally.non_finite_gradients) - non_finite_before:
+        seen = f"The gradient was NaN or infinite on {non_finite} of {len(images)} probed images."
+        checks.append(Check("non-finite-gradients", seen, cured=True))
+    if zero := int((plain == 0).flatten(1).all(dim=1).sum()):
+        checks.append(Check("zero-gradients", f"The gradient was zero on {zero} of {len(images)} probed images.", True))
+    through = replace(view, through_rounding=True)
+    if (gradient(through, images) != 0).sum() > 1.25 * (plain != 0).sum():
+        checks.append(Check("zero-gradients", "The model rounds values, which makes its gradient zero.", cured=True))
+        view = through
+    # Square roots and logarithms of a black pixel fail in the same way as clamping, and have the same cure.
+    inside, black_and_white = replace(view, inside_box=True), images.round()
+    if (gradient(inside, black_and_white) != 0).sum() > 1.25 * (gradient(view, black_and_white) != 0).sum():
+        checks.append(Check("clamped-input", "The model has no gradient at pure black or white pixels.", cured=True))
+        view = inside
+    return view, view.through_rounding or max(zero, non_finite) > len(images) / 4
+
+
+def _fastest(view: View, region: Region, labels: Tensor) -> tuple[str, View]:
+    """The first fast copy that gives the true loss, and whose gradients climb it as well as the model's own."""
+    module = view.model.module
+    convolutions = sum(layer.weight.numel() for layer in module.modules() if isinstance(layer, nn.Conv2d))
+    if convolutions < _WORTH_A_COPY or view.model.is_random or view.model.on_cpu:
+        return "float32", view
+    truth = cross_entropy(view, labels)
+    before = truth(region.centre).value
+
+    def gain(candidate: View) -> Tensor:
+        return truth(pgd(cross_entropy(candidate, labels), region.centre, region, steps=4).images).value - before
+
+    reference = gain(view).clamp_min(1e-12)
+    for precision, build in fast_copies(module, region.centre):
+        try:
+            candidate = replace(view, fast_copy=build())
+            error = (cross_entropy(candidate, labels)(region.centre).value - before).abs().mean() * view.temperature
+            strength = (gain(candidate) / reference).clamp_max(1.1).mean()
+            if error <= _COPY_ERROR * view.spread and strength >= _COPY_STRENGTH:
+                return precision, candidate
+        except Exception:  # users' models fail in many ways; for one, .view() fails on channels-last tensors
+            continue
+    return "float32", view

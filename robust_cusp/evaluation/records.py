@@ -1,0 +1,142 @@
+"""What `run.json` holds. A field that an earlier release did not write needs a default here, or a migration."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from robust_cusp.attacks.checks.kinds import Check
+from robust_cusp.evaluation.settings import SweepSettings
+from robust_cusp.models.networks.recipe import Recipe
+from robust_cusp.models.networks.record import TrainingRecord
+from robust_cusp.threats.registry import DEFAULT_THREAT
+
+FORMAT_VERSION = 2
+Status = Literal["pass", "fail", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    severity: str
+    """critical, warning or info."""
+    message: str
+
+
+class GateRecord(BaseModel):
+    gate: str
+    model: str
+    value: float
+    limit: float
+    status: Status
+    passed: bool
+    reasons: list[str]
+    message: str
+
+
+class DataRecord(BaseModel):
+    name: str
+    sha256: str
+    images: int
+    available: int | None = None
+    notes: list[str] = []
+    is_sample: bool
+
+
+class ModelRecord(BaseModel):
+    name: str
+    source: str
+    weights_sha256: str | None
+    notes: list[str] = []
+    code_sha256: str | None
+    data_sha256: str
+    image_shape: list[int]
+    preprocessing: str
+    mean: list[float]
+    std: list[float]
+    class_names: list[str]
+    labels_present: list[int]
+    scores: list[str]
+    targets: list[str]
+    """The scores that `adaptive` aimed at."""
+    own_score: str
+    thresholds_from: str
+    threshold_images: int
+    training: TrainingRecord | None
+    ce_tcp_errors: int | None = None
+    checks: list[Check]
+    attacks: list[str] = []
+    search_precision: str = "float32"
+    counts: dict[str, int] = {}
+    evidence: int = 0
+
+    def doubts(self, *scores: str) -> tuple[Check, ...]:
+        """The failed checks, on the model or on these scores, that nothing cured."""
+        return tuple(check for check in self.checks if check.in_doubt and check.score in (None, *scores))
+
+    @property
+    def errors_trained_on(self) -> dict[str, int]:
+        """For each of its confidence networks."""
+        counts = {"dirichlet-tcp": self.training and self.training.confidence_errors, "ce-tcp": self.ce_tcp_errors}
+        return {score: count for score, count in counts.items() if isinstance(count, int)}
+
+
+class RunRecord(BaseModel):
+    format_version: int = FORMAT_VERSION
+    kind: str
+    command: str | None = None
+    date: str
+    versions: dict[str, str]
+    device: str
+    hardware: str
+    processes: int
+
+
+class TrainRecord(RunRecord):
+    settings: Recipe
+    models: dict[str, TrainingRecord]
+
+
+class SweepRecord(RunRecord):
+    settings: SweepSettings
+    seeds: dict[str, int]
+    data: DataRecord
+    models: list[ModelRecord]
+    passes: dict[str, int]
+    verdict: Status | None = None
+    """None until the sweep has been concluded, as are its gates and findings."""
+    gates: list[GateRecord] = []
+    findings: list[Finding] = []
+
+
+class StudyRecord(RunRecord):
+    experiment: str
+    settings: dict[str, Any]
+    seeds: dict[str, list[int]]
+    data: DataRecord
+    failed_trainings: dict[str, str] = {}
+    title: str = ""
+    method: str = ""
+    tables: list[str] = []
+    shown_tables: dict[str, str] = {}
+    findings: list[Finding] = []
+    # Each of these is filled by one experiment.
+    pairs: list[tuple[str, str]] = []
+    held_out_classes: dict[str, list[str]] = {}
+    other_data: str | None = None
+    trained_eps: float = 0.0
+    norm: str = DEFAULT_THREAT
+    inconclusive: list[str] = []
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A row of `evidence/index.csv`, and its file."""
+
+    file: str
+    index: int
+    eps: float
+    label: int
+    prediction: int
+    model: str
+    png: bytes

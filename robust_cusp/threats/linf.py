@@ -1,0 +1,36 @@
+"""Each pixel may change by up to epsilon."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from robust_cusp.threats.region import Region, per_image
+
+
+class LinfBall(Region):
+    bounds_each_pixel = True
+
+    @cached_property
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        return (self.centre - per_image(self.eps)).clamp_min(0), (self.centre + per_image(self.eps)).clamp_max(1)
+
+    def distance(self, images: Tensor) -> Tensor:
+        return (images - self.centre).abs().amax(dim=(1, 2, 3))
+
+    def start(self, generator: torch.Generator) -> Tensor:
+        noise = torch.empty_like(self.centre).uniform_(-1, 1, generator=generator)
+        return self.project(self.centre + per_image(self.eps) * noise)
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        return gradient.sign()
+
+    def project(self, images: Tensor) -> Tensor:
+        return images.clamp(*self.bounds)
+
+    def extreme(self, gradient: Tensor) -> Tensor:
+        return self.project(self.centre + gradient.sign())
+
+    def snap(self, images: Tensor) -> Tensor:
+        low, high = self.bounds
+        return (images * 255).round().clamp((low * 255 - 4e-5).ceil(), (high * 255 + 4e-5).floor()).abs() / 255

@@ -1,0 +1,2 @@
+def run(task, region):
+    return region.project(region.centre + task.eps)
