@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test test-oldest lint
 
 run: .venv/.run-ready
 	$(BIN)/robust-cusp attack --eps 0.01:0.3
 
 test: lint
 	$(BIN)/pytest
+
+test-oldest: | $(BIN)/python
+	$(BIN)/python -m pip install uv
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv/oldest
+	$(BIN)/uv pip install --python .venv/oldest --resolution lowest-direct --editable ".[autoattack,timm]" "pytest>=8"
+	$(BIN)/uv pip install --python .venv/oldest --no-deps "torchattacks>=3.5.1"
+	.venv/oldest/bin/pytest
 
 lint: .venv/.test-ready
 	$(BIN)/ruff check .

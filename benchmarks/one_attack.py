@@ -19,6 +19,8 @@ from robust_cusp.runtime.devices import choose_device
 BATCH, EPS, STEPS = 128, 8 / 255, 10
 MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, int, int]]] = {
     "ResNet-18": (partial(torchvision.models.resnet18, num_classes=10), (3, 32, 32)),
+    "ResNet-20": (reference_models.ResNet20, (3, 32, 32)),
+    "A plain CNN": (reference_models.plain_cnn, (3, 32, 32)),
     "resnet2b": (reference_models.ResNet2b, (3, 32, 32)),
     "TRADES' small CNN": (reference_models.trades, (1, 28, 28)),
     "Wong and Kolter's CNN": (reference_models.wong_kolter, (1, 28, 28)),

@@ -1,9 +1,11 @@
-"""Networks for four public checkpoints, built from their layer lists. docs/attacks.md says where each comes from."""
+"""Networks for the reference checkpoints, built from their layer lists. docs/attacks.md says where each comes from."""
 
 from collections import OrderedDict
+from itertools import pairwise
 
 import torch
 from torch import nn
+from torchvision.models.resnet import BasicBlock
 
 
 def wong_kolter() -> nn.Module:
@@ -51,3 +53,41 @@ class ResNet2b(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.linear2(self.linear1(self.layer1(self.conv1(images).relu()).flatten(1)).relu())
+
+
+def plain_cnn() -> nn.Module:
+    network, widths = nn.Sequential(), [3, 16, 32, 48, 64]
+    for inputs, outputs in pairwise(widths):
+        network.append(nn.Conv2d(inputs, outputs, 3, stride=1 if outputs == 32 else 2, padding=1))
+        network.extend([nn.BatchNorm2d(outputs), nn.ReLU()])
+    return network.extend([nn.Flatten(), nn.Linear(64 * 4 * 4, 10)])
+
+
+class _ZeroPadded(nn.Module):
+    """He et al.'s shortcut A, which has no weights."""
+
+    def __init__(self, added: int) -> None:
+        super().__init__()
+        self.added = added
+
+    def forward(self, maps: torch.Tensor) -> torch.Tensor:
+        return nn.functional.pad(maps[..., ::2, ::2], [0] * 4 + [self.added // 2] * 2)
+
+
+class ResNet20(nn.Module):
+    MEAN = (0.485, 0.456, 0.406)
+    STD = (0.229, 0.224, 0.225)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(3, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16)
+        firsts = [BasicBlock(16, 16), BasicBlock(16, 32, 2, _ZeroPadded(16)), BasicBlock(32, 64, 2, _ZeroPadded(32))]
+        self.layer1, self.layer2, self.layer3 = (
+            nn.Sequential(first, BasicBlock(width, width), BasicBlock(width, width))
+            for first, width in zip(firsts, (16, 32, 64), strict=True)
+        )
+        self.linear = nn.Linear(64, 10)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        maps = self.layer3(self.layer2(self.layer1(self.bn1(self.conv1(images)).relu())))
+        return self.linear(maps.mean(dim=(2, 3)))

@@ -1,6 +1,6 @@
 """Trains the tests' small ReLU network, and finds by mixed-integer programming exactly which images can be attacked.
 
-It writes tests/solved-network.npz, in a few minutes. No attack of ours has a part in the answers.
+It writes tests/solved-network.npz, in a quarter of an hour. No attack of ours has a part in the answers.
 """
 
 from pathlib import Path

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import torch._dynamo  # which tabulates functions as it loads, and must not see the replacements below
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 

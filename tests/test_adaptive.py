@@ -54,7 +54,7 @@ def test_finds_the_known_answer(classes, differentiable):
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
-def test_is_never_weaker_than_pgd_on_any_image(norm):
+def test_keeps_every_break_of_pgd_and_lowers_their_scores(norm):
     model, images, labels = linear(count=100)
     result = robust_cusp.sweep(
         model, (images, labels), "0.02:0.4", points=4, attacks="pgd,adaptive", scores="all", norm=norm
@@ -65,6 +65,8 @@ def test_is_never_weaker_than_pgd_on_any_image(norm):
         both = plain.merge(samples.query("target_score == @score"), on=["eps", "index"], suffixes=("", "_aware"))
         assert len(both) == len(plain) and (both["prediction_aware"] != both["label"]).all()
         assert (both[f"{score}_aware"] <= both[score]).all()
+        flagged = both[both[score] > both[f"{score}_threshold"]]
+        assert len(flagged) > 5 and (flagged[f"{score}_aware"] < flagged[score]).mean() > 0.5
     assert (accuracy(result, "adaptive") <= accuracy(result, "pgd")).all()
     assert (
         np.diff(result.detection.query("attack == 'adaptive' and score == 'entropy'")["undetected_error"]) >= 0

@@ -10,7 +10,7 @@ import torch
 import torchattacks
 from art.attacks.evasion import FastGradientMethod, ProjectedGradientDescent
 from art.estimators.classification import PyTorchClassifier
-from toys import accuracy, linear, right, small_cnn, survives
+from toys import linear, right, small_cnn, survives
 
 import robust_cusp
 from robust_cusp.attacks.gradient.one_step import one_step
@@ -69,22 +69,30 @@ SHORTENED = {
     "art:CarliniL2Method": {"max_iter": 10, "binary_search_steps": 3, "initial_const": 1.0},
     "art:CarliniLInfMethod": {"initial_const": 1.0, "largest_const": 2.0, "decrease_factor": 0.5},
     "art:AutoProjectedGradientDescent": {"max_iter": 10},
-    "art:AutoConjugateGradient": {"max_iter": 10},
     "torchattacks:Square": {"n_queries": 150},
     "torchattacks:FAB": {"steps": 10},
     "torchattacks:APGDT": {"steps": 10},
 }
 
 
+# Random, shortened, or aimed at something other than the label: these need only break a third of what can be broken.
+WEAK = {
+    "art:SquareAttack", "art:HopSkipJump", "art:CarliniL2Method", "art:CarliniLInfMethod", "torchattacks:Square",
+    "torchattacks:CW", "torchattacks:DeepFool", "torchattacks:TPGD", "torchattacks:DIFGSM", "torchattacks:Jitter",
+}  # fmt: skip
+
+
 @pytest.mark.parametrize("name", [name for name in ATTACKS if ATTACKS[name].is_library and name != "autoattack"])
-def test_each_library_attack_breaks_images_and_none_that_cannot_be_broken(name):
-    model, images, labels = linear(classes=4, count=12, shape=(1, 10, 10))
+def test_each_library_attack_breaks_what_can_be_broken_and_nothing_else(name):
+    model, images, labels = linear(classes=4, count=24, shape=(1, 10, 10))
     norm = ATTACKS[name].threat_in("linf")
     eps = 0.07 if norm == "linf" else 0.6
     settings = {name: SHORTENED[name]} if name in SHORTENED else {}
     result = robust_cusp.sweep(model, (images, labels), eps, attacks=name, norm=norm, attack_settings=settings)
-    assert right(result, name, eps)[survives(model, images, labels, eps, norm)].all()
-    assert accuracy(result, name)[0] < accuracy(result, "clean")[0]
+    robust, standing = survives(model, images, labels, eps, norm), right(result, name, eps)
+    breakable = right(result, "clean", 0) & ~robust
+    assert standing[robust].all() and breakable.sum() >= 15
+    assert standing[breakable].sum() <= (2 / 3 * breakable.sum() if name in WEAK else 1)
     assert result.samples["perturbation"].max() <= eps + 1e-5
 
 

@@ -1,8 +1,8 @@
 """One attack on one batch of tensors, on the user's live model."""
 
 import warnings
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -22,12 +22,14 @@ from robust_cusp.data.in_memory import as_array
 from robust_cusp.data.pixels import ROUNDING_DUST
 from robust_cusp.errors import InputError, unknown_name
 from robust_cusp.evaluation.metrics import alarm_threshold
-from robust_cusp.models.batch_size import BatchSize
+from robust_cusp.models.batch_size import BatchSize, default_batch_size
 from robust_cusp.models.borrowing import lent
-from robust_cusp.models.inspection import inspected, reading_logits
+from robust_cusp.models.inspection import inspected
 from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.model import Forward, Model
 from robust_cusp.models.output import Output
+from robust_cusp.models.reading import as_output, choose_output
+from robust_cusp.models.squashing import SquashRecorder
 from robust_cusp.runtime.devices import private_randomness, true_float32
 from robust_cusp.scores.direct import direct_scores
 from robust_cusp.scores.own import own_score
@@ -62,31 +64,43 @@ def attack(
         raise InputError("The model must be a torch.nn.Module, or a function from a tensor of images to logits.")
     mean, std = (values[0] if values else () for values in (given.mean, given.std))
     loaded = LoadedModel(_NAME, _NAME, model, mean, std)
-    searches = chosen.name in (WORST_CASE, ADAPTIVE)
+    searches, wanted = chosen.name in (WORST_CASE, ADAPTIVE), given.output[0] if given.output else None
+    seed = int(torch.randint(2**32, ())) if given.seed is None else given.seed
+    settings = {"keep_best": False} | options if "keep_best" in chosen.settings else options
 
     with torch.inference_mode(False), torch.no_grad(), lent(loaded.module) as weight:
         pixels = _pixels(images, weight)
         sizes = _sizes(eps, threat, 1 if searches or chosen.is_library else len(pixels))
-        region = THREATS[threat].around(pixels, sizes)
-        wrapped, output = _wrapped(loaded, pixels, weight, given, searches)
-        truth = _labels(labels, pixels, output.logits.shape[1])
-        largest, seed = float(region.eps.max()), int(torch.randint(2**32, ())) if given.seed is None else given.seed
-        if largest == 0:
+        numbers = as_labels(as_array(labels), len(pixels), "the batch")
+        if max(sizes) == 0:
             return images.detach().clone()
-        steps, judge = given.steps or chosen.steps or DEFAULT_STEPS, Judge(wrapped)
-        task = Task(
-            chosen.name, threat, largest, Diagnosis.unchecked(wrapped, pixels, truth), judge, truth, seed, steps
-        )
-        task = replace(task, effort=given.effort or task.effort, settings=options)
-        if searches:
-            with private_randomness(seed, pixels.device), true_float32(pixels.device):
-                found = chosen.function(task := _diagnosed(task, region, output), region)
-        else:
-            found = chosen.function(task, region)
-            _require_gradients(wrapped, output)
-        attacked = found.images if isinstance(found, Found) else found
-        attacked = judge.brought_inside(attacked, region) if chosen.is_library else attacked
-    return attacked.to(images.device, torch.promote_types(images.dtype, torch.float32))
+        forward = _Reader(loaded.on_pixels(pixels.device), weight, wanted, int(numbers.max()))
+        truth, steps = torch.from_numpy(numbers).to(pixels.device), given.steps or chosen.steps or DEFAULT_STEPS
+        is_long = (steps if chosen.steps else chosen.cost) > 3
+        # A batch that fits in a CPU's caches is faster, but finding its size takes a pass.
+        batch = default_batch_size(loaded.module, forward, pixels) if pixels.is_cpu and is_long else len(pixels)
+
+        def run(layout: torch.memory_format) -> Tensor:
+            region = THREATS[threat].around(pixels.contiguous(memory_format=layout), sizes)
+            wrapped = Model(forward, pixels.device, BatchSize(batch), layout=layout)
+            diagnosis, judge = Diagnosis.unchecked(wrapped, pixels, truth), Judge(wrapped)
+            task = Task(chosen.name, threat, max(sizes), diagnosis, judge, truth, seed, steps, settings=settings)
+            if searches:
+                task = replace(task, effort=given.effort or task.effort)
+                with private_randomness(seed, pixels.device), true_float32(pixels.device):
+                    found = chosen.function(_diagnosed(task, region), region)
+            else:
+                found = chosen.function(task, region)
+                _require_gradients(wrapped, pixels)
+            found = found.images if isinstance(found, Found) else found
+            found = judge.brought_inside(found, region) if chosen.is_library else found
+            return found.to(images.device, torch.promote_types(images.dtype, torch.float32)).contiguous()
+
+        # On a CPU, convolutions are faster with the channels last, which the images' layout alone brings about.
+        if pixels.is_cpu and weight is not None and weight.ndim == 4 and not (searches or chosen.is_library):
+            with suppress(RuntimeError):  # .view() fails on such tensors
+                return run(torch.channels_last)
+        return run(torch.contiguous_format)
 
 
 def _pixels(images: Any, weight: Tensor | None) -> Tensor:
@@ -98,7 +112,8 @@ def _pixels(images: Any, weight: Tensor | None) -> Tensor:
             f"The pixels run from {low:.4g} to {high:.4g}, but must be from 0 to 1. Give the images before any "
             "normalisation, and that as mean= and std=."
         )
-    return images.detach().float().to(images.device if weight is None else weight.device).clamp(0, 1)
+    pixels = images.detach().float().to(images.device if weight is None else weight.device)
+    return pixels if 0 <= low <= high <= 1 and not pixels.is_inference() else pixels.clamp(0, 1)
 
 
 def _sizes(eps: Any, threat: str, images: int) -> Any:
@@ -111,36 +126,36 @@ def _sizes(eps: Any, threat: str, images: int) -> Any:
     return sizes
 
 
-def _labels(labels: Any, pixels: Tensor, classes: int) -> Tensor:
-    numbers = as_labels(as_array(labels), len(pixels), "the batch")
-    if numbers.max() >= classes:
-        raise InputError(f"There is a label {numbers.max()}, but the model has only {classes} outputs.")
-    return torch.from_numpy(numbers).to(pixels.device)
+@dataclass
+class _Reader:
+    """Reads each pass as it comes, since a trial pass beforehand would slow a short attack."""
+
+    forward: Forward
+    weight: Tensor | None
+    wanted: str | None
+    largest_label: int
+    may_squash: bool = True
+
+    def __call__(self, batch: Tensor) -> Output:
+        recorder = SquashRecorder()
+        with recorder if self.may_squash else nullcontext():
+            raw = self.forward(batch if self.weight is None else batch.to(self.weight.dtype))
+
+        def unsquashed(values: Tensor) -> Tensor:
+            logits = recorder.input_of(values)
+            self.may_squash = logits is not None
+            return values if logits is None else logits
+
+        output = as_output(raw, choose_output(raw, len(batch), self.wanted), batch, unsquashed)
+        if self.largest_label >= (classes := output.logits.shape[1]):
+            raise InputError(f"There is a label {self.largest_label}, but the model has only {classes} outputs.")
+        return output
 
 
-def _wrapped(
-    loaded: LoadedModel, pixels: Tensor, weight: Tensor | None, given: Options, searches: bool
-) -> tuple[Model, Output]:
-    """On a CPU, convolutions are faster with the channels last, which the images' layout alone brings about."""
-    forward, dtype = loaded.on_pixels(pixels.device), torch.float32 if weight is None else weight.dtype
-    wanted = given.output[0] if given.output else None
-
-    def tried(layout: torch.memory_format) -> tuple[Model, Output]:
-        model = Model(
-            lambda batch: forward(batch.to(dtype, memory_format=layout)), pixels.device, BatchSize(len(pixels))
-        )
-        model = model if wanted is None else model.with_output(wanted, pixels[:2])
-        return inspected(model, pixels[:8], _NAME) if searches else reading_logits(model, pixels[:2], _NAME)
-
-    if pixels.device.type == "cpu" and weight is not None and weight.ndim == 4 and not searches:
-        with suppress(RuntimeError):  # .view() fails on such tensors
-            return tried(torch.channels_last)
-    return tried(torch.contiguous_format)
-
-
-def _diagnosed(task: Task, region: Region, output: Output) -> Task:
+def _diagnosed(task: Task, region: Region) -> Task:
     """With the self-checks that steer `worst-case` and `adaptive`, and the detector that the latter aims at."""
-    model, score, known = task.judge.model, task.settings.get("score"), direct_scores(output)
+    model, output = inspected(task.judge.model, region.centre[:8], _NAME)
+    score, known = task.settings.get("score"), direct_scores(output)
     if isinstance(score, str) and score not in known:
         raise unknown_name("score of this model:", score, known)
     name = "own" if callable(score) else score or list(known)[-1]
@@ -162,10 +177,10 @@ def _diagnosed(task: Task, region: Region, output: Output) -> Task:
     return replace(task, diagnosis=diagnosis, judge=judge, detector=detector)
 
 
-def _require_gradients(model: Model, output: Output) -> None:
+def _require_gradients(model: Model, images: Tensor) -> None:
     """Without them the images would come back as good as clean. A new network may well ignore its input at first."""
     tally, errors = model.tally, model.take_backward_errors()
     useless = int(tally.zero_gradients + tally.non_finite_gradients)
-    if errors or (useless > tally.backward / 2 and output.logits.ne(output.logits[0]).any()):
+    if errors or (useless > tally.backward / 2 and model(images[:8]).logits.diff(dim=0).any()):
         cause = f"its backward pass raised {errors[0]}" if errors else "its gradient is zero or NaN"
         raise InputError(f"This attack cannot work on the model: {cause}. Use method='worst-case', which can.")

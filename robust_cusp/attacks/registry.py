@@ -66,13 +66,14 @@ def _theirs(library: str, names: str, threats: str, **traits: Any) -> list[Attac
     ]
 
 
+_PGD_SETTINGS = ("step_size", "random_start", "keep_best")
 _APGD = ("apgd", "apgd-ce", "apgd-dlr", "apgd-t")
 ATTACKS = {
     attack.name: attack
     for attack in (
         _ours("fgm", "gradient.one_step", threats=("l2",), cost=0.5),
         _ours("fgsm", "gradient.one_step", threats=("linf",), cost=0.5),
-        _ours("pgd", "gradient.pgd", steps=DEFAULT_STEPS, converges=True, settings=("step_size", "random_start")),
+        _ours("pgd", "gradient.pgd", steps=DEFAULT_STEPS, converges=True, settings=_PGD_SETTINGS),
         *(_ours(name, "gradient.apgd", steps=100, converges=True) for name in _APGD),
         _ours("square", "black_box.square", access="scores", stops_at_boundary=True, cost=1000),
         _ours(WORST_CASE, "worst_case.search", converges=True, stops_at_boundary=True, cost=400),

@@ -63,6 +63,7 @@ class Model:
     """It cannot run on `device`, so images go to the CPU and outputs come back."""
     one_at_a_time: bool = False
     """It takes no batches, or, like dynamic int8, scales each by its largest value."""
+    layout: torch.memory_format = torch.contiguous_format
     gives_probabilities: bool = False
     hides_logits: bool = False
     """It works on after a softmax or sigmoid, whose input is then what attacks should climb."""
@@ -110,7 +111,7 @@ class Model:
 
     def _raw(self, images: Tensor, forward: Forward | None = None) -> Any:
         # A copy, because some models normalise their input in place.
-        images = (images.cpu() if self.on_cpu else images).clone(memory_format=torch.contiguous_format)
+        images = (images.cpu() if self.on_cpu else images).clone(memory_format=self.layout)
         return (self.forward if forward is None else forward)(images)
 
     def __call__(self, images: Tensor, forward: Forward | None = None) -> Output:

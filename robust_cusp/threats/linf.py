@@ -13,20 +13,21 @@ class LinfBall(Region):
 
     @cached_property
     def bounds(self) -> tuple[Tensor, Tensor]:
-        return (self.centre - per_image(self.eps)).clamp_min(0), (self.centre + per_image(self.eps)).clamp_max(1)
+        return (self.centre - per_image(self.eps)).clamp_min_(0), (self.centre + per_image(self.eps)).clamp_max_(1)
 
     def distance(self, images: Tensor) -> Tensor:
         return (images - self.centre).abs().amax(dim=(1, 2, 3))
 
     def start(self, generator: torch.Generator) -> Tensor:
         noise = torch.empty_like(self.centre).uniform_(-1, 1, generator=generator)
-        return self.project(self.centre + per_image(self.eps) * noise)
+        return self.project(noise.mul_(per_image(self.eps)).add_(self.centre))
 
     def direction(self, gradient: Tensor) -> Tensor:
         return gradient.sign()
 
     def project(self, images: Tensor) -> Tensor:
-        return images.clamp(*self.bounds)
+        inside = images.maximum(self.bounds[0])  # clamp is several times slower with tensors as bounds
+        return torch.minimum(inside, self.bounds[1], out=inside)
 
     def extreme(self, gradient: Tensor) -> Tensor:
         return self.project(self.centre + gradient.sign())

@@ -64,7 +64,11 @@ class Region(ABC):
 
     @abstractmethod
     def direction(self, gradient: Tensor) -> Tensor:
-        """The steepest step of length 1."""
+        """The steepest step of length 1, as a new tensor."""
+
+    def moved(self, images: Tensor, gradient: Tensor, length: Tensor) -> Tensor:
+        """After the steepest step of each image's own length, which may leave the region."""
+        return self.direction(gradient).mul_(per_image(length)).add_(images)
 
     @abstractmethod
     def project(self, images: Tensor) -> Tensor:

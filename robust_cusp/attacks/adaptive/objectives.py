@@ -106,6 +106,6 @@ def blended(
         cooling = ((1 + math.cos(math.pi * taken / steps)) / 2) ** 2
         lean = (lean + torch.where(lead > view.slack, -1, 1) * (0.05 + 0.6 * cooling)).clamp(-4, 4)
         mix = torch.lerp(down_the_score, toward_lead, per_image(lean.sigmoid()))
-        images = region.project(images + per_image(region.eps * cooling) * region.direction(mix))
+        images = region.project(region.moved(images, mix, region.eps * cooling))
     found.keep_better(images, objective(images))
     return found

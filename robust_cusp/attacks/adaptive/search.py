@@ -4,8 +4,9 @@ from torch import Tensor
 
 from robust_cusp.attacks.adaptive.stages import stages
 from robust_cusp.attacks.adaptive.state import Evasion
-from robust_cusp.attacks.gradient import pgd
+from robust_cusp.attacks.gradient.pgd import pgd
 from robust_cusp.attacks.judge import Judgement
+from robust_cusp.attacks.objectives import cross_entropy
 from robust_cusp.attacks.task import Task
 from robust_cusp.threats.region import Region, per_image
 
@@ -25,5 +26,6 @@ def run(task: Task, region: Region) -> Tensor:
     assert task.detector is not None
     clean = task.judge.read(region.centre, task.labels)
     state = Evasion(task.diagnosis, task.judge, task.detector, clean, task.labels, task.generator)
-    best = evade(state, region, [task.judge(pgd.run(task, region).images, region, task.labels)], task.effort)
+    plain = pgd(cross_entropy(task.fast, task.labels), region.start(task.generator), region, task.steps)
+    best = evade(state, region, [task.judge(plain.images, region, task.labels)], task.effort)
     return best.images.where(per_image(best.wrong), state.point)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from robust_cusp.attacks.found import Found
 from robust_cusp.attacks.objectives import Objective
-from robust_cusp.threats.region import Region, per_image
+from robust_cusp.threats.region import Region
 
 _SOFT_SHARE = 0.8
 _SOFTNESS_FALL = 12
@@ -38,5 +38,5 @@ def annealed(
             rows, images, gradient = rows[open_], images[open_], gradient[open_]
             objective, region = objective[open_], region[open_]
         step = region.eps * first_step * (1 + math.cos(math.pi * progress)) / 2
-        images = region.project(torch.addcmul(images, per_image(step), region.direction(gradient)))
+        images = region.project(region.moved(images, gradient, step))
     return found

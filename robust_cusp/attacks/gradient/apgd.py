@@ -40,7 +40,7 @@ def apgd(objective: Objective, start: Tensor, region: Region, steps: int, stop_e
             rows, images, previous, gradient, best_gradient, value, step, rises, may_stall = (t[open_] for t in state)
             objective, region = objective[open_], region[open_]
 
-        moved = region.project(images + per_image(step) * region.direction(gradient))
+        moved = region.project(region.moved(images, gradient, step))
         if taken > 1:
             moved = region.project(images + 0.75 * (moved - images) + 0.25 * (images - previous))
         previous, images = images, moved

@@ -1,5 +1,6 @@
 """The model as an attack sees it."""
 
+import math
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
@@ -79,9 +80,11 @@ class View:
                     raise
                 self.model.backward_errors[first_line(error)] = None
         gradient = torch.zeros_like(images) if gradient is None else gradient
-        largest = gradient.abs().amax(dim=(1, 2, 3))
+        largest = gradient.amax(dim=(1, 2, 3)).maximum(-gradient.amin(dim=(1, 2, 3)))
         tally = self.model.tally
         tally.backward += len(images) * self.draws
+        if images.is_cpu and 0 < float(largest.min()) <= float(largest.max()) < math.inf:
+            return gradient  # only on a CPU is that look free
         tally.zero_gradients += (largest == 0).sum()
         tally.non_finite_gradients += (~largest.isfinite()).sum()
         return gradient.nan_to_num(nan=0.0, posinf=1e18, neginf=-1e18)
