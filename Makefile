@@ -12,7 +12,8 @@ test: lint
 test-oldest: | $(BIN)/python
 	$(BIN)/python -m pip install uv
 	$(BIN)/uv venv --clear --python $(BIN)/python .venv/oldest
-	$(BIN)/uv pip install --python .venv/oldest --resolution lowest-direct --editable ".[autoattack,timm]" "pytest>=8"
+	$(BIN)/uv pip install --python .venv/oldest --resolution lowest-direct --editable ".[autoattack,hf,onnx,timm]" \
+		"onnxscript>=0.6" "pytest>=8"
 	$(BIN)/uv pip install --python .venv/oldest --no-deps "torchattacks>=3.5.1"
 	.venv/oldest/bin/pytest
 

@@ -1,11 +1,16 @@
 """Networks for the reference checkpoints, built from their layer lists. docs/attacks.md says where each comes from."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 from torch import nn
 from torchvision.models.resnet import BasicBlock
+
+from robust_cusp.data.sources import load_dataset
+from robust_cusp.models.networks.heads import Normalise
 
 
 def wong_kolter() -> nn.Module:
@@ -91,3 +96,27 @@ class ResNet20(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         maps = self.layer3(self.layer2(self.layer1(self.bn1(self.conv1(images)).relu())))
         return self.linear(maps.mean(dim=(2, 3)))
+
+
+BUILDERS: dict[str, Callable[[], nn.Module]] = {
+    "cifar10-vnncomp-resnet2b": ResNet2b,
+    "cifar10-plain-cnn": plain_cnn,
+    "cifar10-resnet20": ResNet20,
+    "fashion-wongkolter": wong_kolter,
+    "mnist-wongkolter": wong_kolter,
+    "mnist-trades-smallcnn": trades,
+}
+
+
+def trained(name: str, folder: Path) -> nn.Module:
+    """Frozen, and taking pixels from 0 to 1."""
+    network = BUILDERS[name]()
+    network.load_state_dict(torch.load(folder / f"{name}.pt"))
+    if hasattr(network, "MEAN"):
+        network = nn.Sequential(Normalise(torch.tensor(network.MEAN), torch.tensor(network.STD)), network)
+    return network.eval().requires_grad_(False)
+
+
+def first_images(data: str, count: int, part: str = "test") -> tuple[torch.Tensor, torch.Tensor]:
+    split = getattr(load_dataset(data), part)[:count]
+    return torch.from_numpy(split.images()), torch.from_numpy(split.labels)

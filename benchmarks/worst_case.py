@@ -3,7 +3,7 @@
 import argparse
 import logging
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import reference_models
@@ -13,8 +13,6 @@ from pyautoattack import AutoAttack
 from torch import nn
 
 import robust_cusp
-from robust_cusp.data.sources import load_dataset
-from robust_cusp.models.loading.formats import load_spec
 from robust_cusp.runtime.devices import choose_device
 from robust_cusp.threats.epsilon import format_eps, parse_eps
 
@@ -24,19 +22,18 @@ IMAGES = 200
 @dataclass(frozen=True)
 class Case:
     weights: str
-    builder: str
     data: str
     norm: str
     eps: str
 
 
 CASES = [
-    Case("cifar10-vnncomp-resnet2b", "ResNet2b", "cifar10", "linf", "1/255:8/255:1/255"),
-    Case("fashion-wongkolter", "wong_kolter", "fashion", "linf", "0.025:0.2:0.025"),
-    Case("mnist-wongkolter", "wong_kolter", "mnist", "linf", "0.1,0.15"),
-    Case("mnist-trades-smallcnn", "trades", "mnist", "linf", "0.3"),
-    Case("cifar10-vnncomp-resnet2b", "ResNet2b", "cifar10", "l2", "0.25,0.5,1"),
-    Case("mnist-wongkolter", "wong_kolter", "mnist", "l2", "1,1.5,2"),
+    Case("cifar10-vnncomp-resnet2b", "cifar10", "linf", "1/255:8/255:1/255"),
+    Case("fashion-wongkolter", "fashion", "linf", "0.025:0.2:0.025"),
+    Case("mnist-wongkolter", "mnist", "linf", "0.1,0.15"),
+    Case("mnist-trades-smallcnn", "mnist", "linf", "0.3"),
+    Case("cifar10-vnncomp-resnet2b", "cifar10", "l2", "0.25,0.5,1"),
+    Case("mnist-wongkolter", "mnist", "l2", "1,1.5,2"),
 ]
 
 
@@ -78,13 +75,10 @@ def theirs(
 
 
 def compare(case: Case, options: argparse.Namespace, device: torch.device) -> list[str]:
-    loaded = load_spec(f"{reference_models.__file__}:{case.builder}", options.weights / f"{case.weights}.pt")
-    loaded = replace(loaded, mean=getattr(loaded.module, "MEAN", ()), std=getattr(loaded.module, "STD", ()))
-    split = load_dataset(getattr(options, case.data)).test[:IMAGES]
-    images, labels = torch.from_numpy(split.images()).to(device), torch.from_numpy(split.labels).to(device)
+    images, labels = (part.to(device) for part in reference_models.first_images(getattr(options, case.data), IMAGES))
     survivors, passes, seconds = [], [], []
     for attack in (ours,) if options.ours_only else (ours, theirs):
-        model = Counted(loaded.on_pixels(device)).to(device).eval().requires_grad_(False)
+        model = Counted(reference_models.trained(case.weights, options.weights)).to(device).eval()
         started = time.perf_counter()
         survivors.append(", ".join(map(str, attack(model, images, labels, case, options))))
         seconds.append(time.perf_counter() - started)

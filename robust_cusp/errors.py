@@ -1,10 +1,12 @@
 """The one exception that users are meant to see, and help in wording it."""
 
+import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
+from types import FrameType
 
 
 class InputError(ValueError):
@@ -42,9 +44,14 @@ def first_line(error: BaseException) -> str:
 
 def place_of(error: Exception) -> str:
     """The last line of the user's own code on the way to the error."""
-    frames = [
-        (frame.f_code.co_filename, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("robust_cusp", "torch")
-    ]
-    return f", in {Path(frames[-1][0]).name}, line {frames[-1][1]}" if frames else ""
+    return f", in {line}" if (line := users_line(traceback.walk_tb(error.__traceback__))) else ""
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The innermost that is neither ours nor torch's. The frames come outermost first."""
+    line = ""
+    for frame, number in frames:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("robust_cusp", "torch", *sys.stdlib_module_names) and frame.f_code.co_filename[0] != "<":
+            line = f"{Path(frame.f_code.co_filename).name}, line {number}"
+    return line

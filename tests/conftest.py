@@ -32,3 +32,10 @@ def cli(monkeypatch, capsys, tmp_path):
 def no_figures(monkeypatch):
     """Drawing takes most of a small run's time; the tests of reports keep it."""
     monkeypatch.setattr("robust_cusp.report.page.draw_figures", lambda result: {})
+
+
+@pytest.fixture
+def no_repairs(monkeypatch):
+    """For the checks and gradient-free attacks that must hold wherever no repair is found."""
+    monkeypatch.setattr("robust_cusp.attacks.checks.race._candidates", lambda *_: [])
+    monkeypatch.setattr("robust_cusp.attacks.checks.probe.repaired_score", lambda *_: None)

@@ -61,12 +61,14 @@ HOLDING = {
 
 
 @pytest.mark.parametrize("name", HOLDING)
+@pytest.mark.usefixtures("no_repairs")
 def test_a_score_with_a_false_gradient_never_holds(name):
     result = watched(HOLDING[name], max_undetected=0.5)
     assert unflagged(result) == 0 and result.verdict == "inconclusive"
     assert "undecided" in said(result) and "inconclusive" in said(result)
 
 
+@pytest.mark.usefixtures("no_repairs")
 def test_doubt_about_a_score_leaves_the_accuracy_gate_alone():
     result = watched(HOLDING["detached term"], fail_under=0)
     assert doubts(result) == {"wrong-score-gradient"} and result.passed
@@ -88,6 +90,7 @@ def test_a_score_that_depends_on_the_predicted_class_may_leap_with_it():
     assert leaping(view, lambda output: output.logits[:, 0].floor(), region, elsewhere, generator).sum() > 20
 
 
+@pytest.mark.usefixtures("no_repairs")
 def test_a_detector_does_not_hold_on_a_model_in_doubt():
     model = nn.Sequential(nn.Flatten(), nn.Linear(4, 1))
     model[1].weight.data.fill_(5)

@@ -204,9 +204,8 @@ def test_missing_normalisation_is_caught_even_well_above_chance():
     [
         (linear(shape=(1, 5, 5))[0], "--resize"),
         (linear(classes=4)[0], "only 4 outputs"),
-        (nn.Sequential(linear()[0], Apply(lambda z: z.argmax(dim=1))), "float tensor of logits"),
+        (nn.Sequential(linear()[0], Apply(lambda z: "cat")), "float tensor of logits"),
         (nn.Sequential(linear()[0], Apply(lambda z: z * torch.nan)), "NaN"),
-        (nn.Sequential(linear()[0], Apply(lambda z: (z == z.amax(dim=1, keepdim=True)).float())), "only 0 and 1"),
         (nn.Sequential(nn.BatchNorm2d(1, track_running_stats=False), linear()[0]), "others in its batch"),
     ],
 )

@@ -146,3 +146,44 @@ def test_bad_input_names_its_cause(change, cause):
     given = dict(zip(("model", "images", "labels"), linear(), strict=True)) | {"eps": 0.1}
     with pytest.raises(InputError, match=cause):
         attack(**given | change)
+
+
+@pytest.mark.parametrize("method", ["fgsm", "torchattacks:PGD", "art:pgd"])
+def test_a_single_image_without_a_gradient_is_refused_too(method):
+    model, images, labels = linear(count=1)
+    with pytest.raises(InputError, match="worst-case"):
+        attack(nn.Sequential(Apply(torch.Tensor.detach), model), images, labels, 0.1, method)
+
+
+def test_a_few_images_without_a_gradient_bring_a_warning():
+    model, images, labels = linear(count=10)
+    first_is_stuck = Apply(lambda batch: torch.cat([batch[:1].detach(), batch[1:]]))
+    with pytest.warns(RuntimeWarning, match="no gradient"):
+        attack(nn.Sequential(first_is_stuck, model), images, labels, 0.1, "fgsm")
+
+
+def test_features_before_the_logits_are_not_taken_for_them():
+    model, images, labels = small_cnn()
+    both = Apply(lambda batch: (model[:3](batch), model(batch)))
+    with pytest.raises(InputError, match="output="):
+        attack(both, images, labels, 0.03)
+    assert torch.equal(
+        attack(both, images, labels, 0.03, "fgsm", output=1), attack(model, images, labels, 0.03, "fgsm")
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "form", [torch.fx.symbolic_trace, lambda model: model.forward, partial(torch.compile, backend="eager")]
+)
+def test_a_traced_compiled_or_bound_model_is_attacked_in_eval_mode(form):
+    model, images, labels = small_cnn()
+    model.insert(1, nn.BatchNorm2d(6)).train()
+    assert torch.equal(attack(form(model), images, labels, 0.03, seed=0), attack(model, images, labels, 0.03, seed=0))
+    assert model[1].training and model[1].num_batches_tracked == 0
+
+
+def test_a_bf16_model_takes_a_normalisation():
+    model, images, labels = small_cnn()
+    attacked = attack(model.bfloat16(), images, labels, 0.03, mean=0, std=1, step_size="2/255")
+    assert (model(attacked.bfloat16()).argmax(dim=1) != labels).float().mean() > 0.5

@@ -208,3 +208,22 @@ def test_python_has_the_guard_against_testing_on_training_images(cli, tmp_path):
             with pytest.raises(InputError, match="was trained on"):
                 robust_cusp.sweep(model, (train["x"], train["y"]), 0.1, **options)
             assert robust_cusp.sweep(model, data, 0.1, **options).record["models"][0]["thresholds_from"] == "validation"
+
+
+def test_an_attack_that_returns_no_images_at_all_cannot_pass():
+    model, images, labels = linear()
+
+    def change_alone(model, images, labels, eps):
+        return eps * torch.randn_like(images).sign()
+
+    assert robust_cusp.sweep(model, (images, labels), 0.03, attacks=[change_alone]).verdict == "inconclusive"
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_saved_images_that_have_changed_are_not_served(tmp_path):
+    model, images, labels = linear()
+    options = {"attacks": "fgsm", "save_images": True, "out": tmp_path / "run"}
+    robust_cusp.sweep(model, (images, labels), 0.03, **options)
+    np.save(tmp_path / "run/images/model-0/fgsm/0.03.npy", images.numpy())
+    with pytest.raises(robust_cusp.InputError, match="images/ is not as it was written"):
+        robust_cusp.sweep(model, (images, labels), 0.03, **options)

@@ -110,6 +110,7 @@ MASKED = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", MASKED)
+@pytest.mark.usefixtures("no_repairs")
 def test_a_mask_that_nothing_cures_is_inconclusive(name):
     toy, (build, sign) = linear(count=30), MASKED[name]
     result = gated(build(toy), toy)
@@ -118,6 +119,7 @@ def test_a_mask_that_nothing_cures_is_inconclusive(name):
     assert sign in gate["reasons"]
 
 
+@pytest.mark.usefixtures("no_repairs")
 def test_a_figure_below_the_gate_fails_whatever_the_doubt_and_no_gate_is_no_way_out():
     toy = linear(count=20)
     model = before(toy, first_row_detached)
@@ -144,7 +146,7 @@ def test_sound_networks_fail_no_check(activation, norm):
 @pytest.mark.parametrize(
     ("place", "change", "check"),
     [
-        (before, lambda x: (x * 255).round() / 255, "zero-gradients"),
+        (before, lambda x: (x * 255).round() / 255, "repaired-gradient"),
         (after, lambda z: z + 0.05 * torch.randn_like(z), "random-outputs"),
         (after, lambda z: z.sigmoid(), "probabilities"),
     ],
@@ -177,6 +179,7 @@ def test_ordinary_flat_spots_and_ties_raise_no_doubt(place, change, classes):
     assert gated(place(toy, change), toy, effort="standard").passed
 
 
+@pytest.mark.usefixtures("no_repairs")
 def test_one_step_gives_no_lead_that_transfer_erases_and_no_comfort():
     toy = linear(count=100, shape=(3, 16, 16))
     models = {"plain": toy[0], "rippled": before(toy, lambda x: x + 5e-4 * (6e3 * x).sin())}
@@ -197,8 +200,9 @@ def test_an_ensemble_is_not_taken_for_its_last_member():
 
 
 @pytest.mark.parametrize("attacks", ["pgd", "fgsm", "worst-case", "adaptive"])
+@pytest.mark.usefixtures("no_repairs")
 def test_masking_that_only_the_sweep_shows_escalates_every_kind_of_run(attacks, monkeypatch):
-    monkeypatch.setattr("robust_cusp.attacks.checks.probe.race", lambda *_: ())
+    monkeypatch.setattr("robust_cusp.attacks.checks.probe.one_against_many", lambda *_: ())
     toy = linear(count=60, shape=(1, 12, 12))
     half_blind = before(toy, lambda x: torch.cat([x[:, :, :6].detach(), x[:, :, 6:]], dim=2))
     result = gated(half_blind, toy, attacks=attacks, fail_under=None, eps=0.02)
@@ -208,6 +212,7 @@ def test_masking_that_only_the_sweep_shows_escalates_every_kind_of_run(attacks, 
 
 @pytest.mark.parametrize("masked_first", [False, True])
 @pytest.mark.parametrize("attacks", ["pgd", "worst-case"])
+@pytest.mark.usefixtures("no_repairs")
 def test_a_masked_model_meets_its_originals_attacks_and_gets_no_lead(attacks, masked_first):
     toy = linear(count=40)
     models = {"float": toy[0], "masked": after(toy, lambda z: 10 * one_hot(z))}
@@ -321,6 +326,7 @@ def test_an_error_in_the_backward_pass_is_cured_where_it_can_be(layer):
     ("layer", "text"),
     [(lambda x: Fussy.apply(x, True), "no backward for <fussy>"), (lambda x: torch.from_numpy(x.numpy()), "numpy()")],
 )
+@pytest.mark.usefixtures("no_repairs")
 def test_an_error_that_cannot_be_cured_is_shown_with_its_text(layer, text):
     toy = linear(count=20)
     result = gated(before(toy, layer), toy)
@@ -333,6 +339,7 @@ def test_an_error_that_cannot_be_cured_is_shown_with_its_text(layer, text):
     ("command", "gate", "status"),
     [("review", ["--fail-under", 0.1], 1), ("review", [], 1), ("attack", ["--fail-under", 0.1], 1), ("attack", [], 0)],
 )
+@pytest.mark.usefixtures("no_repairs")
 def test_the_outcome_stands_first_everywhere_with_every_warning(cli, tmp_path, command, gate, status):
     _, options = write_user_files(tmp_path, count=30)
     source = Path("net.py").read_text().replace("return", "net =")
@@ -345,6 +352,6 @@ def test_the_outcome_stands_first_everywhere_with_every_warning(cli, tmp_path, c
     assert printed.splitlines()[0] == summary.splitlines()[0][3:] == "Verdict: inconclusive"
     assert page.split("<h2", 1)[1].split("</h2>")[0].endswith(">Verdict: inconclusive")
     warnings = [found["message"] for found in json.loads(record)["findings"] if found["severity"] != "info"]
-    assert any("second --model" in warning for warning in warnings) and len(warnings) > 2
+    assert any("--surrogate" in warning for warning in warnings) and len(warnings) > 2
     for shown in (printed, summary, page):
         assert all(warning in " ".join(html.unescape(shown).split()) for warning in warnings)

@@ -104,11 +104,14 @@ MASKS = {
 
 
 @pytest.mark.parametrize(("mask", "norm"), [("round", "linf"), ("bytes", "linf"), ("detach", "linf"), ("detach", "l2")])
-def test_masked_gradients_are_noticed_and_beaten_unasked(mask, norm):
+@pytest.mark.parametrize("finding", ["repaired-gradient", "zero-gradients"])
+def test_masked_gradients_are_noticed_and_beaten_unasked(mask, norm, finding, request):
+    if finding == "zero-gradients":
+        request.getfixturevalue("no_repairs")
     toy = linear(shape=(1, 12, 12))
     result = worst(nn.Sequential(Apply(MASKS[mask]), toy[0]), *toy[1:], norm, attacks="pgd")
     np.testing.assert_allclose(accuracy(result, "worst-case"), truth(toy, norm), atol=0.05)
-    assert "zero-gradients" in finding_ids(result)
+    assert finding in finding_ids(result)
 
 
 def test_a_model_that_clamps_its_input_does_not_freeze_black_pixels():
@@ -132,6 +135,7 @@ def test_nan_gradients_are_counted_and_beaten():
 @pytest.mark.parametrize(
     ("classes", "signs"), [(2, {"gradient-free-wins", "unbounded-survivors"}), (10, {"gradient-free-wins"})]
 )
+@pytest.mark.usefixtures("no_repairs")
 def test_misleading_gradients_are_noticed(classes, signs):
     toy = linear(classes)
     reverse = Apply(lambda images: 2 * images.detach() - images)
@@ -140,6 +144,7 @@ def test_misleading_gradients_are_noticed(classes, signs):
     assert_exact(result, toy)
 
 
+@pytest.mark.usefixtures("no_repairs")
 def test_one_step_beating_many_is_noticed():
     toy = linear(classes=2)
     # The gradient is right on the 8-bit grid, where clean images lie, and reversed everywhere else.
@@ -254,8 +259,9 @@ def test_a_model_that_cannot_be_differentiated_is_attacked_all_the_same(defence)
     np.testing.assert_allclose(accuracy(result, "worst-case"), truth(toy), atol=0.05)
 
 
+@pytest.mark.usefixtures("no_repairs")
 def test_masking_on_images_that_the_probe_misses_is_still_acted_on(monkeypatch):
-    monkeypatch.setattr("robust_cusp.evaluation.engine.planning._PROBED_IMAGES", 2)
+    monkeypatch.setattr("robust_cusp.evaluation.engine.planning.PROBED_IMAGES", 2)
     model, images, labels = linear(count=100)
     hidden = images[survives(model, images, labels, 0.06) & ~survives(model, images, labels, 0.12)][:2]
 

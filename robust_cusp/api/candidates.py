@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from robust_cusp.attacks.registry import ATTACKS, OUTSIDERS, WORST_CASE
 from robust_cusp.config.options import Options, flag_of
 from robust_cusp.data.arrays import ArrayImages
 from robust_cusp.data.in_memory import read_python_data
@@ -22,6 +23,7 @@ from robust_cusp.data.split import Dataset, Split
 from robust_cusp.data.unlabelled import read_unlabelled
 from robust_cusp.errors import InputError
 from robust_cusp.evaluation.preparation.subjects import Candidate
+from robust_cusp.evaluation.settings import SweepSettings
 from robust_cusp.models.loading.formats import format_of, load_spec
 from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.loading.user_code import import_function
@@ -103,14 +105,14 @@ def load_models(options: Options) -> list[LoadedModel]:
         specs, formats, weights, means, stds, names, keys, outputs, strict=True
     ):
         key, output = (None if value == "none" else value for value in (key, output))
-        file = None if file is None or file.lower() == "none" else Path(file).expanduser()
+        file = _weights_file(file)
         ours, shown = form.origin == "ours", spec if isinstance(spec, str) else "The model"
         if (file and not form.takes_weights) or (ours and (mean or std)):
             raise InputError(
                 f"{shown} brings its own {'weights' if file else 'normalisation'}. Leave that option out for it."
             )
         model = load_spec(spec, file, bool(options.trust_model), key)
-        model = replace(model, output=output, bgr=bool(options.bgr) and not ours)
+        model = replace(model, output=output, bgr=model.bgr or (bool(options.bgr) and not ours))
         if mean or std:
             model = replace(model, mean=mean or (), std=std or ())
         name = name or model.name
@@ -119,6 +121,38 @@ def load_models(options: Options) -> list[LoadedModel]:
             seen[name := f"{name} ({seen[name]})"] += 1
         models.append(replace(model, name=name, preprocessing=preprocessing_of(options, model.preprocessing)))
     return models
+
+
+def load_surrogates(options: Options) -> list[LoadedModel]:
+    specs = options.surrogate or ()
+    files = _for_each(
+        options, "surrogate_weights", [format_of(spec).takes_weights for spec in specs], one_for_all=False
+    )
+    models = [
+        load_spec(spec, _weights_file(file), bool(options.trust_model)) for spec, file in zip(specs, files, strict=True)
+    ]
+    for model in (model for model in models if model.access != "weights"):
+        raise InputError(f"The surrogate {model.name!r} has no gradients. Give a torch.nn.Module, or a model's file.")
+    return models
+
+
+def _weights_file(given: str | None) -> Path | None:
+    return None if given is None or given.lower() == "none" else Path(given).expanduser()
+
+
+def require_access(options: Options, settings: SweepSettings, model: LoadedModel) -> None:
+    """What was asked for must be possible with what the attacker has."""
+    if (access := settings.access_to(model.access)) == "weights":
+        return
+    if settings.access == "weights":
+        raise InputError(f"The model {model.name!r} gives no access to its weights. Give --access scores or labels.")
+    if settings.max_undetected is not None:
+        raise InputError(f"--max-undetected needs the weights, and the attacker of {model.name!r} has only {access}.")
+    for name in (name for name in options.attacks or () if name in ATTACKS and name not in (WORST_CASE, *OUTSIDERS)):
+        raise InputError(
+            f"The attacker of {model.name!r} has no weights, so worst-case runs all attacks, Square among them, within "
+            f"--queries. Leave {name} out of --attacks."
+        )
 
 
 def given_candidates(

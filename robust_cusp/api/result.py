@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from robust_cusp.api.runs import publish
+from robust_cusp.config.values import function_name
 from robust_cusp.errors import InputError, unknown_name
 from robust_cusp.evaluation.records import Status
 from robust_cusp.evaluation.results import Sweep
@@ -72,12 +73,13 @@ class Result:
     def passed(self) -> bool:
         return self.verdict == "pass"
 
-    def images(self, attack: str, eps: str | float = 0, model: str | None = None, score: str | None = None) -> Tensor:
+    def images(self, attack: Any, eps: str | float = 0, model: str | None = None, score: str | None = None) -> Tensor:
         """Every image after this attack, in float32 and in the data's order. They are read from disk as they are used.
 
         Name the `model` if there are several, and the `score` if `adaptive` aimed at several.
         """
-        if self._sweep.images is None:
+        attack = attack if isinstance(attack, str) else function_name(attack)
+        if self._sweep.images is None or not self._sweep.images.path.exists():
             raise InputError(
                 "The attacked images were not kept. Repeat the run with save_images=True: without it they are kept "
                 f"only up to {KEPT_UNASKED // 2**20} MiB, and not with out."

@@ -24,6 +24,7 @@ from robust_cusp.data.partition import partition
 from robust_cusp.data.pictures import preprocessed
 from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError, exits_refused
+from robust_cusp.evaluation.engine.meters import total_queries
 from robust_cusp.evaluation.engine.sweep import Evaluation
 from robust_cusp.evaluation.preparation.subjects import Candidate
 from robust_cusp.evaluation.results import Sweep
@@ -37,7 +38,7 @@ from robust_cusp.report.page import write_report
 from robust_cusp.runtime.devices import private_randomness
 
 Epsilons = str | float | Iterable[str | float]
-Models = nn.Module | str | os.PathLike[str] | Mapping[str, nn.Module | str]
+Models = Callable[..., Any] | str | os.PathLike[str] | Mapping[str, Callable[..., Any] | str]
 
 
 def sweep(model: Models, data: Any, eps: Epsilons, **options: Any) -> Result:
@@ -83,8 +84,9 @@ def run_sweep(kind: str, options: Options, command: str | None = None) -> tuple[
     entrants: list[Candidate] = []
     if options.model:
         with private_randomness(settings.seed, torch.device("cpu")):  # a model built without weights starts at random
-            models = candidates.load_models(options)
+            models, surrogates = candidates.load_models(options), candidates.load_surrogates(options)
         entrants = candidates.given_candidates(models, dataset, scores, bool(options.classes))
+        entrants = [replace(entrant, surrogates=surrogates) for entrant in entrants]
         dataset = entrants[0].dataset
     else:
         data = partition(dataset, candidates.preprocessing_of(options))
@@ -103,6 +105,7 @@ def run_sweep(kind: str, options: Options, command: str | None = None) -> tuple[
             hashes["the data"] = [data.train.fingerprint[:16], data.test.fingerprint[:16]]
             return hashes | candidates.pattern_hashes(options, recipe, data.train.class_names)
         hashes["the weights"] = [str(model.fingerprint)[:16] for model in models]
+        hashes["the surrogates"] = [model.fingerprint for model in surrogates]
         hashes["the models' code"] = [model.code_sha256 for model in models]
         return hashes | {"the data": preprocessed(used, models[0].preprocessing)[0].fingerprint}
 
@@ -115,6 +118,12 @@ def run_sweep(kind: str, options: Options, command: str | None = None) -> tuple[
                 network = run.store.trained(replace(recipe, method=method), data).network
                 loaded = LoadedModel.from_network(method, "trained by robust-cusp", network)
                 entrants.append(Candidate(loaded, dataset, data, scores, just_trained=True))
+        for entrant in entrants:
+            candidates.require_access(options, settings, entrant.loaded)
+            if total := total_queries(entrant, settings):
+                run.say(
+                    f"{entrant.loaded.name} will be sent at most {total:,} queries: {settings.query_limit:,} an image."
+                )
         image_folder = (
             partial(_image_folder, run.folder) if settings.save_images or not (command or run.folder) else None
         )
@@ -142,6 +151,8 @@ def _reused(evaluation: Evaluation, folder: RunFolder, say: Callable[[str], None
             f"{folder.path} already holds another run, which is never overwritten: {change} changed since then, so the "
             "model, a score or an attack is no longer the same, or is random. Give a new --out."
         )
+    if result.settings.save_images:
+        folder.require_whole_images()
     if changed := folder.set_aside_changed():
         say(f"{', '.join(changed)} had changed. Writing anew, and keeping each as NAME.changed.")
         folder.write_tables(result)

@@ -3,7 +3,6 @@
 import warnings
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any
 
 import torch
@@ -11,10 +10,11 @@ from torch import Tensor
 
 from robust_cusp.attacks.adaptive.detector import FLOOR_QUANTILE, Detector
 from robust_cusp.attacks.checks.diagnosis import Diagnosis
-from robust_cusp.attacks.checks.probe import diagnose
+from robust_cusp.attacks.checks.probe import PROBED_IMAGES, diagnose
 from robust_cusp.attacks.found import Found
 from robust_cusp.attacks.judge import Judge
-from robust_cusp.attacks.registry import ADAPTIVE, DEFAULT_STEPS, WORST_CASE, attack_named
+from robust_cusp.attacks.objectives import cross_entropy
+from robust_cusp.attacks.registry import ADAPTIVE, DEFAULT_STEPS, OUTSIDERS, WORST_CASE, attack_named
 from robust_cusp.attacks.task import Task
 from robust_cusp.config.options import Options
 from robust_cusp.data.arrays import as_labels
@@ -26,20 +26,19 @@ from robust_cusp.models.batch_size import BatchSize, default_batch_size
 from robust_cusp.models.borrowing import lent
 from robust_cusp.models.inspection import inspected
 from robust_cusp.models.loading.loaded import LoadedModel
-from robust_cusp.models.model import Forward, Model
+from robust_cusp.models.model import Forward, Model, layers_of
 from robust_cusp.models.output import Output
-from robust_cusp.models.reading import as_output, choose_output
+from robust_cusp.models.reading import NAMED_LOGITS, as_output, choose_output, heads_in
 from robust_cusp.models.squashing import SquashRecorder
-from robust_cusp.runtime.devices import private_randomness, true_float32
+from robust_cusp.runtime.devices import private_randomness, true_float32, uncompiled
 from robust_cusp.scores.direct import direct_scores
 from robust_cusp.scores.own import own_score
-from robust_cusp.threats.epsilon import parse_eps
+from robust_cusp.threats.epsilon import parse_eps, parse_number
 from robust_cusp.threats.region import Region
 from robust_cusp.threats.registry import DEFAULT_THREAT, THREATS
 
 _OPTIONS = ("norm", "steps", "effort", "seed", "mean", "std", "output")
 _NAME = "model"
-_PROBED_IMAGES = 32
 
 
 def attack(
@@ -47,38 +46,47 @@ def attack(
 ) -> Tensor:
     """The attacked images, on the device of `images`, which are (N, C, H, W) from 0 to 1.
 
-    `method` is any name that `--attacks` takes, and `norm` is linf unless the method has its own. `options` are
+    `method` is the name of any attack, and `norm` is linf unless the method has its own. `options` are
     `steps`, `effort`, `seed`, `mean`, `std` and `output` as in a sweep, and the method's own settings. The model runs
     in eval mode, and ends as it began. Without a `seed`, random starts follow torch's global generator.
     """
-    chosen = attack_named(method)
+    if not isinstance(method, str) or ".py:" in method:
+        raise InputError("The method must be the name of an attack. To have your own judged, give it to sweep.")
+    chosen, options = attack_named(method), {name: value for name, value in options.items() if value is not None}
     given = Options.read({"norm": norm} | {name: options.pop(name) for name in _OPTIONS if name in options}, _OPTIONS)
     threat = chosen.threat_in(given.norm or DEFAULT_THREAT)
     if given.norm not in (None, threat):
         raise InputError(f"{chosen.name} is an attack under {threat}, not {given.norm}. Use another method or norm.")
     for name in () if chosen.is_library else options.keys() - set(chosen.settings):
         raise unknown_name(f"option of {chosen.name}:", name, [*_OPTIONS, *chosen.settings])
-    if not isinstance(step := options.get("step_size", 1), Real) or not float(step) > 0:
-        raise InputError(f"step_size {step} is not valid. Give a number above 0, in the units of eps.")
+    if "queries" in options and not chosen.is_library:
+        options |= Options.read({"queries": options["queries"]}, ["queries"]).given()
+    if "step_size" in options and not chosen.is_library:
+        options["step_size"] = _step_size(options["step_size"])
     if not callable(model):
         raise InputError("The model must be a torch.nn.Module, or a function from a tensor of images to logits.")
     mean, std = (values[0] if values else () for values in (given.mean, given.std))
-    loaded = LoadedModel(_NAME, _NAME, model, mean, std)
+    module = layers_of(getattr(model, "__self__", model))
     searches, wanted = chosen.name in (WORST_CASE, ADAPTIVE), given.output[0] if given.output else None
     seed = int(torch.randint(2**32, ())) if given.seed is None else given.seed
     settings = {"keep_best": False} | options if "keep_best" in chosen.settings else options
 
-    with torch.inference_mode(False), torch.no_grad(), lent(loaded.module) as weight:
+    with torch.inference_mode(False), torch.no_grad(), uncompiled(), lent(module) as weight:
         pixels = _pixels(images, weight)
-        sizes = _sizes(eps, threat, 1 if searches or chosen.is_library else len(pixels))
+        sizes = _sizes(eps, threat, 1 if searches or chosen.is_library or chosen.name in OUTSIDERS else len(pixels))
         numbers = as_labels(as_array(labels), len(pixels), "the batch")
         if max(sizes) == 0:
             return images.detach().clone()
-        forward = _Reader(loaded.on_pixels(pixels.device), weight, wanted, int(numbers.max()))
+        if not {len(mean), len(std)} <= {0, 1, pixels.shape[1]}:
+            raise InputError(f"Give mean and std one value, or one for each of the {pixels.shape[1]} channel(s).")
+        loaded = LoadedModel(
+            _NAME, _NAME, lambda batch: model(batch if weight is None else batch.to(weight.dtype)), mean, std
+        )
+        forward = _Reader(loaded.on_pixels(pixels.device), wanted, int(numbers.max()))
         truth, steps = torch.from_numpy(numbers).to(pixels.device), given.steps or chosen.steps or DEFAULT_STEPS
         is_long = (steps if chosen.steps else chosen.cost) > 3
         # A batch that fits in a CPU's caches is faster, but finding its size takes a pass.
-        batch = default_batch_size(loaded.module, forward, pixels) if pixels.is_cpu and is_long else len(pixels)
+        batch = default_batch_size(module, forward, pixels) if pixels.is_cpu and is_long else len(pixels)
 
         def run(layout: torch.memory_format) -> Tensor:
             region = THREATS[threat].around(pixels.contiguous(memory_format=layout), sizes)
@@ -91,7 +99,8 @@ def attack(
                     found = chosen.function(_diagnosed(task, region), region)
             else:
                 found = chosen.function(task, region)
-                _require_gradients(wrapped, pixels)
+                if chosen.access == "weights":
+                    _require_gradients(task, pixels, chosen.is_library)
             found = found.images if isinstance(found, Found) else found
             found = judge.brought_inside(found, region) if chosen.is_library else found
             return found.to(images.device, torch.promote_types(images.dtype, torch.float32)).contiguous()
@@ -116,9 +125,16 @@ def _pixels(images: Any, weight: Tensor | None) -> Tensor:
     return pixels if 0 <= low <= high <= 1 and not pixels.is_inference() else pixels.clamp(0, 1)
 
 
+def _step_size(given: Any) -> float:
+    with suppress(ValueError):
+        if (size := parse_number(str(given.item() if hasattr(given, "item") else given))) > 0:
+            return size
+    raise InputError(f"step_size {given} is not valid. Give a number above 0, in the units of eps.")
+
+
 def _sizes(eps: Any, threat: str, images: int) -> Any:
     """One for all, or one for each of these images."""
-    given = eps.tolist() if hasattr(eps, "tolist") else eps
+    given = eps.flatten().tolist() if hasattr(eps, "tolist") else eps
     sizes = [size for one in (given if isinstance(given, list | tuple) else [given]) for size in parse_eps(one)]
     if len(sizes) not in (1, images) or (len(sizes) > 1 and isinstance(given, str)):
         raise InputError(f"Give one eps{', or one for each image' * (images > 1)}. For a curve, call sweep.")
@@ -131,7 +147,6 @@ class _Reader:
     """Reads each pass as it comes, since a trial pass beforehand would slow a short attack."""
 
     forward: Forward
-    weight: Tensor | None
     wanted: str | None
     largest_label: int
     may_squash: bool = True
@@ -139,14 +154,22 @@ class _Reader:
     def __call__(self, batch: Tensor) -> Output:
         recorder = SquashRecorder()
         with recorder if self.may_squash else nullcontext():
-            raw = self.forward(batch if self.weight is None else batch.to(self.weight.dtype))
+            raw = self.forward(batch)
 
         def unsquashed(values: Tensor) -> Tensor:
             logits = recorder.input_of(values)
             self.may_squash = logits is not None
             return values if logits is None else logits
 
-        output = as_output(raw, choose_output(raw, len(batch), self.wanted), batch, unsquashed)
+        key, heads = choose_output(raw, len(batch), self.wanted), heads_in(raw, len(batch))
+        output = as_output(raw, key, batch, unsquashed)
+        if self.wanted is None and key not in NAMED_LOGITS and not isinstance(raw, Output):
+            for name in (
+                name for name, head in heads.items() if self.largest_label < head[0].numel() < heads[key][0].numel()
+            ):
+                raise InputError(
+                    f"The model's outputs {key} and {name} could both be the logits. Pick one with output=."
+                )
         if self.largest_label >= (classes := output.logits.shape[1]):
             raise InputError(f"There is a label {self.largest_label}, but the model has only {classes} outputs.")
         return output
@@ -161,7 +184,7 @@ def _diagnosed(task: Task, region: Region) -> Task:
     name = "own" if callable(score) else score or list(known)[-1]
     judge = Judge(model, {name: own_score(name, score, output) if callable(score) else known[name]})
     clean = judge.read(region.centre, task.labels)
-    rows = clean.wrong.argsort(stable=True)[: min(_PROBED_IMAGES, int((~clean.wrong).sum()) or _PROBED_IMAGES)]
+    rows = clean.wrong.argsort(stable=True)[: min(PROBED_IMAGES, int((~clean.wrong).sum()) or PROBED_IMAGES)]
     probe, own = (region.centre[rows], task.labels[rows]), judge.scores if callable(score) else {}
     diagnosis = diagnose(model, *probe, THREATS[task.threat], [task.eps], task.generator, own, many_steps=False)
     for check in (check for check in diagnosis.checks if check.in_doubt):
@@ -172,15 +195,29 @@ def _diagnosed(task: Task, region: Region) -> Task:
     floor = threshold.minimum(scores.quantile(FLOOR_QUANTILE))
     decoys = region.centre[unflagged], clean.prediction[unflagged]
     detector = Detector.of(
-        name, judge.scores[name], threshold, floor, lambda: decoys, name not in diagnosis.flat_scores
+        name,
+        diagnosis.scores.get(name, judge.scores[name]),
+        threshold,
+        floor,
+        lambda: decoys,
+        name not in diagnosis.flat_scores,
     )
     return replace(task, diagnosis=diagnosis, judge=judge, detector=detector)
 
 
-def _require_gradients(model: Model, images: Tensor) -> None:
+def _require_gradients(task: Task, images: Tensor, unwatched: bool) -> None:
     """Without them the images would come back as good as clean. A new network may well ignore its input at first."""
+    model = task.judge.model
+    if unwatched:  # a library takes its own gradients
+        model.tally.take()
+        cross_entropy(task.exact, task.labels).with_gradient(images)
     tally, errors = model.tally, model.take_backward_errors()
-    useless = int(tally.zero_gradients + tally.non_finite_gradients)
-    if errors or (useless > tally.backward / 2 and model(images[:8]).logits.diff(dim=0).any()):
+    useless, taken = int(tally.zero_gradients + tally.non_finite_gradients), tally.backward
+    if not errors and not (useless and model(torch.cat([images[:4], 1 - images[:4]])).logits.diff(dim=0).any()):
+        return
+    cure = "Use method='worst-case', which repairs it."
+    if errors or useless > taken / 2:
         cause = f"its backward pass raised {errors[0]}" if errors else "its gradient is zero or NaN"
-        raise InputError(f"This attack cannot work on the model: {cause}. Use method='worst-case', which can.")
+        raise InputError(f"This attack cannot work on the model: {cause}. {cure}")
+    # The same words each time, so that a training loop shows them once.
+    warnings.warn(f"Some images had no gradient, and were hardly attacked. {cure}", RuntimeWarning, stacklevel=4)

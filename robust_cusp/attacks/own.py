@@ -19,7 +19,7 @@ _FORM = "It must take (model, images, labels, eps), and return the attacked imag
 
 def own_attack(name: str, function: Callable[..., Any]) -> Attack:
     def run(task: Task, region: Region) -> Tensor:
-        logits = Logits(replace(task.exact, temperature=1.0))
+        logits = Logits(replace(task.diagnosis.unrepaired, temperature=1.0))
 
         def work(rows: slice) -> Tensor:
             images = region.centre[rows]

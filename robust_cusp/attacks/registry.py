@@ -16,7 +16,8 @@ WORST_CASE, ADAPTIVE, REPLAY = "worst-case", "adaptive", "replay"
 CLEAN, EIGHT_BIT, TRANSFER = "clean", "worst-case-8bit", "transfer"
 DEFAULT_ATTACKS = ("fgm", "fgsm", "pgd", ADAPTIVE)
 REVIEW_ATTACKS = (WORST_CASE, ADAPTIVE)
-DEFAULT_STEPS = 20
+OUTSIDERS = ("scores-only", "labels-only")
+DEFAULT_STEPS, DEFAULT_QUERIES = 20, 10_000
 _LIBRARY = "robust_cusp.attacks.libraries:run"
 
 
@@ -67,6 +68,7 @@ def _theirs(library: str, names: str, threats: str, **traits: Any) -> list[Attac
 
 
 _PGD_SETTINGS = ("step_size", "random_start", "keep_best")
+_OUTSIDER = {"stops_at_boundary": True, "cost": 2000, "settings": ("queries",)}
 _APGD = ("apgd", "apgd-ce", "apgd-dlr", "apgd-t")
 ATTACKS = {
     attack.name: attack
@@ -78,6 +80,8 @@ ATTACKS = {
         _ours("square", "black_box.square", access="scores", stops_at_boundary=True, cost=1000),
         _ours(WORST_CASE, "worst_case.search", converges=True, stops_at_boundary=True, cost=400),
         _ours(ADAPTIVE, "adaptive.search", converges=True, cost=25, settings=("score", "threshold")),
+        _ours(OUTSIDERS[0], "black_box.search", access="scores", **_OUTSIDER),
+        _ours(OUTSIDERS[1], "black_box.search", access="labels", **_OUTSIDER),
         Attack("autoattack", _LIBRARY, ("linf", "l2"), converges=True, cost=1000),
         *_theirs("art", "FastGradientMethod ProjectedGradientDescent MomentumIterativeMethod", "linf l2"),
         *_theirs("art", "AutoProjectedGradientDescent AutoConjugateGradient", "linf l2"),

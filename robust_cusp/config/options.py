@@ -10,6 +10,7 @@ from robust_cusp.attacks.registry import attack_forms
 from robust_cusp.config import values as v
 from robust_cusp.errors import InputError, unknown_name
 from robust_cusp.evaluation.settings import EFFORTS
+from robust_cusp.models.answers import ACCESSES, Access
 from robust_cusp.models.networks.recipe import BACKBONES, METHODS
 from robust_cusp.threats.epsilon import MAX_POINTS, parse_eps
 from robust_cusp.threats.registry import THREATS
@@ -64,11 +65,20 @@ class Options(BaseModel, frozen=True, extra="forbid"):
         "Default: each model's own.")] = None
     replay: Annotated[Any, Option("Attacks", _SWEEPS, "FILE", v.source,
         "Attacked images from elsewhere (.npy, .npz or .pt), to be judged as the attack 'replay'.")] = None
+    access: Annotated[Access | None, Option("Attacks", _SWEEPS, "LEVEL", v.choice("access", ACCESSES),
+        "What the attacker has: weights, scores or labels. Default: the most that the model allows.")] = None
+    queries: Annotated[int | None, Option("Attacks", _SWEEPS, "N", v.whole(10, 10**7),
+        "With scores or labels: a hard limit for an image, on average. Default: 10,000. "
+        "With the weights, it adds an outsider's curves.")] = None
+    surrogate: Annotated[tuple[Any, ...] | None, Option("Your model", _SWEEPS, "MODEL", v.repeated(v.source),
+        "A differentiable relative, such as the float original, to transfer attacks from.", True)] = None
+    surrogate_weights: Annotated[tuple[str, ...] | None, Option("Your model", _SWEEPS, "FILE", v.repeated(v.key),
+        "As --weights, for each --surrogate.", True)] = None
     attack_settings: Annotated[dict[str, dict[str, Any]] | None, Option("Attacks", _SWEEPS, "", v.tables, "")] = None
 
     model: Annotated[tuple[Any, ...] | None, Option("Your model", _SWEEPS, "MODEL", v.repeated(v.source),
-        "A saved model folder, FILE.py:FUNCTION, MODULE:FUNCTION, timm:NAME, torchvision:NAME, TorchScript or .pt2. "
-        "Repeat it to compare models.", True)] = None
+        "A saved model folder, FILE.py:FUNCTION, MODULE:FUNCTION, timm:NAME, torchvision:NAME, hf:NAME, .onnx, "
+        "TorchScript or .pt2. Repeat it to compare models.", True)] = None
     weights: Annotated[tuple[str, ...] | None, Option("Your model", _SWEEPS, "FILE", v.repeated(v.key),
         "A safetensors file or torch checkpoint; one for each model that takes weights, or 'none'.", True)] = None
     weights_key: Annotated[tuple[str, ...] | None, Option("Your model", _SWEEPS, "KEY", v.repeated(v.key),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from robust_cusp.attacks.registry import ATTACKS, DEFAULT_ATTACKS, REPLAY, REVIEW_ATTACKS, WORST_CASE
+from robust_cusp.attacks.registry import ATTACKS, DEFAULT_ATTACKS, OUTSIDERS, REPLAY, REVIEW_ATTACKS, WORST_CASE
 from robust_cusp.config.files import read_config
 from robust_cusp.config.options import EXPERIMENT_OPTIONS, OPTIONS, Options, flag_of, options_of
 from robust_cusp.errors import InputError
@@ -65,6 +65,8 @@ def _attacks(options: Options, settings: SweepSettings) -> tuple[str, ...]:
         attacks.append(REPLAY)
     elif REPLAY in attacks:
         raise InputError("The attack replay needs its images. Add --replay FILE.")
+    if options.queries and not set(attacks) & set(OUTSIDERS):  # for a black box, these are its worst case
+        attacks += OUTSIDERS
     # A gate may only rest on the strongest attacks.
     if settings.review or settings.max_undetected is not None:
         attacks += REVIEW_ATTACKS

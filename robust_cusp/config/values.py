@@ -20,7 +20,7 @@ Parser = Callable[..., Any]
 # A score's name heads a column beside these.
 _SAMPLE_COLUMNS = (
     "model", "attack", "norm", "eps", "index", "label", "prediction", "perturbation", "target_score", "breaking_eps",
-    "broken_by",
+    "broken_by", "queries",
 )  # fmt: skip
 _MAX_CLASSES_BYTES = 2**24
 
@@ -66,7 +66,7 @@ def each(parser: Parser) -> Parser:
 
 
 def repeated(parser: Parser) -> Parser:
-    return lambda value: tuple(parser(item) for item in (value if isinstance(value, list) else [value]))
+    return lambda value: tuple(parser(item) for item in (value if isinstance(value, list | tuple) else [value]))
 
 
 def choice(kind: str, known: Iterable[str]) -> Parser:

@@ -6,6 +6,7 @@ from typing import Literal
 import pandas as pd
 
 from robust_cusp.attacks.checks.kinds import Check
+from robust_cusp.attacks.registry import ADAPTIVE
 from robust_cusp.evaluation.metrics import RELIABLE_CATCH
 from robust_cusp.evaluation.results import Sweep
 
@@ -29,7 +30,7 @@ def adaptive_rows(sweep: Sweep, model: str, score: str) -> pd.DataFrame:
     worth."""
     alarms, record = sweep.alarms, sweep.models[model]
     if score in record.targets or not record.targets:
-        return alarms[(alarms["model"] == model) & (alarms["attack"] == "adaptive") & (alarms["score"] == score)]
+        return alarms[(alarms["model"] == model) & (alarms["attack"] == ADAPTIVE) & (alarms["score"] == score)]
     samples = sweep.samples
     attacked = samples[(samples["model"] == model) & samples["target_score"].isin(record.targets[:1])]
     return pd.DataFrame({"eps": eps} | sweep.detection_of(model, rows, score) for eps, rows in attacked.groupby("eps"))

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from robust_cusp.attacks.checks.kinds import Check
 from robust_cusp.evaluation.settings import SweepSettings
+from robust_cusp.models.answers import Access
 from robust_cusp.models.networks.recipe import Recipe
 from robust_cusp.models.networks.record import TrainingRecord
 from robust_cusp.threats.registry import DEFAULT_THREAT
@@ -69,6 +70,9 @@ class ModelRecord(BaseModel):
     search_precision: str = "float32"
     counts: dict[str, int] = {}
     evidence: int = 0
+    access: Access = "weights"
+    queries: int | None = None
+    """All that it was sent as a black box."""
 
     def doubts(self, *scores: str) -> tuple[Check, ...]:
         """The failed checks, on the model or on these scores, that nothing cured."""

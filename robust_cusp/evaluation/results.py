@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from robust_cusp.attacks.registry import ADAPTIVE, TRANSFER, stops_at_boundary
+from robust_cusp.attacks.registry import ADAPTIVE, OUTSIDERS, TRANSFER, WORST_CASE, stops_at_boundary
 from robust_cusp.evaluation.metrics import auroc, holm, paired_p_value, share
 from robust_cusp.evaluation.records import Evidence, ModelRecord, StudyRecord, SweepRecord
 from robust_cusp.evaluation.saved_images import ImageFolder
@@ -126,7 +126,7 @@ class Sweep:
             | is_wrong(self.samples) & (self.samples["attack"] == "clean")
         ]
         # The worst-case search goes first among equals: it knows which attack was really needed.
-        rows = rows.iloc[np.argsort(rows["attack"].to_numpy() != "worst-case", kind="stable")]
+        rows = rows.iloc[np.argsort(rows["attack"].to_numpy() != WORST_CASE, kind="stable")]
         rows = rows.assign(broken_by=rows["broken_by"].astype(object).fillna(rows["attack"].astype(object)))
         first = rows.sort_values("eps", kind="stable").drop_duplicates(["model", "index"])
         everyone = self.samples.loc[self.samples["attack"] == "clean", ["model", "index", "label"]]
@@ -171,6 +171,19 @@ class Sweep:
             for score in self.models[model].scores
         )
 
+    @cached_property
+    def by_queries(self) -> pd.DataFrame:
+        """For each search from outside, its accuracy when it had made so many queries an image, on average."""
+        limit, table = self.settings.query_limit, []
+        steps = [step * 10**power for power in range(8) for step in (1, 2, 5) if step * 10**power < limit]
+        for key, rows in self._cells():
+            if key["attack"] in OUTSIDERS or (key["attack"] == WORST_CASE and self.models[key["model"]].queries):
+                needed = rows["queries"].fillna(limit).clip(upper=limit).where(is_wrong(rows))
+                table += [
+                    key | {"queries": step} | with_interval("accuracy", ~(needed <= step)) for step in (*steps, limit)
+                ]
+        return pd.DataFrame(table)
+
     def tables(self) -> dict[str, pd.DataFrame]:
         """The run folder's CSV files, by name."""
         drops = self.accuracy[[*KEYS, "accuracy_drop", "accuracy_drop_low", "accuracy_drop_high"]]
@@ -182,6 +195,7 @@ class Sweep:
             "breaks": self.breaks,
             "mistakes": self.mistakes,
         }
+        tables |= {"queries": self.by_queries} if len(self.by_queries) else {}
         return tables | ({"comparison": self.comparison} if len(self.models) > 1 else {})
 
 

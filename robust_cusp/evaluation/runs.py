@@ -79,12 +79,19 @@ class RunFolder:
         write_csv(image_index(sweep.samples), target / "index.csv")
         sweep.images = ImageFolder(target) if not sweep.images.path.exists() else sweep.images
 
+    def require_whole_images(self) -> None:
+        if self._image_hashes() != read_record(self.path)["images"]:
+            raise _damaged(self.path, "images/ is not as it was written")
+
+    def _image_hashes(self) -> str:
+        return digest_of([_checksum(file) for file in sorted(self.path.glob("images/**/*.npy"))])
+
     def finish(self, record: RunRecord) -> None:
         """`run.json` is written last: a folder that has it is whole."""
         files = {name: _checksum(self.path / name) for name in _sources(record)}
         texts = (file for pattern in ("*.csv", "*.md", "*.html") for file in sorted(self.path.glob(pattern)))
         derived = {file.name: _checksum(file) for file in texts if file.name not in files}
-        sealed = {"identity": self.identity, "files": files, "derived_files": derived}
+        sealed = {"identity": self.identity, "files": files, "derived_files": derived, "images": self._image_hashes()}
         whole = json.loads(json.dumps(record.model_dump() | sealed))
         write_json(self.path / "run.json", whole | {"sha256": digest_of(whole)})
 
@@ -97,11 +104,10 @@ def _sources(record: RunRecord) -> list[str]:
 
 
 def _checksum(path: Path) -> str:
-    content = path.read_bytes()
-    # git may change a text file's line ends.
-    return hashlib.sha256(
-        content.replace(b"\r\n", b"\n") if path.suffix in (".csv", ".md", ".html") else content
-    ).hexdigest()
+    if path.suffix in (".csv", ".md", ".html"):  # git may change a text file's line ends
+        return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _write_arrays(path: Path, arrays: dict[str, Any]) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from robust_cusp.attacks.registry import DEFAULT_STEPS, Attack
+from robust_cusp.attacks.registry import DEFAULT_QUERIES, DEFAULT_STEPS, Attack
+from robust_cusp.models.answers import ACCESSES, Access
 from robust_cusp.threats.registry import DEFAULT_THREAT
 
 EFFORTS = ("quick", "standard", "thorough")
@@ -28,6 +29,16 @@ class SweepSettings:
     max_undetected: float | None = None
     attack_settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     save_images: bool = False
+    access: Access | None = None
+    """As the user declared it."""
+    queries: int | None = None
+
+    @property
+    def query_limit(self) -> int:
+        return self.queries or DEFAULT_QUERIES
+
+    def access_to(self, most: Access) -> Access:
+        return max(most, self.access or most, key=ACCESSES.index)
 
     @property
     def is_gated(self) -> bool:

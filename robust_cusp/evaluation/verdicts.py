@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from robust_cusp.attacks.checks.kinds import Check
-from robust_cusp.attacks.registry import TRANSFER, WORST_CASE
+from robust_cusp.attacks.registry import ADAPTIVE, TRANSFER, WORST_CASE
 from robust_cusp.evaluation.detectors import DetectorVerdict, detector_verdict
 from robust_cusp.evaluation.records import Status
 from robust_cusp.evaluation.results import Sweep
@@ -78,7 +78,7 @@ def _gates(sweep: Sweep, model: str) -> Iterator[Gate]:
         value = float(rows["accuracy"].min())
         yield Gate("fail-under", model, limit, value, images, Verdict.of(value >= limit, sweep.models[model].doubts()))
     if (limit := sweep.settings.max_undetected) is not None:
-        rows = sweep.alarms[(sweep.alarms["model"] == model) & (sweep.alarms["attack"] == "adaptive")]
+        rows = sweep.alarms[(sweep.alarms["model"] == model) & (sweep.alarms["attack"] == ADAPTIVE)]
         value, doubts = float(rows["undetected_error"].max()), sweep.models[model].doubts(*sweep.models[model].targets)
         yield Gate("max-undetected", model, limit, value, images, Verdict.of(value <= limit, doubts))
 

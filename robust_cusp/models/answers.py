@@ -1,8 +1,9 @@
-"""What a model's answers show, in terms that need no torch."""
+"""What an attacker may have of a model, and what a model may answer."""
 
-from typing import Literal
+from typing import Literal, get_args
 
-Access = Literal["weights", "scores"]
-"""What an attacker has: gradients, or only the output."""
+Access = Literal["weights", "scores", "labels"]
+ACCESSES: tuple[Access, ...] = get_args(Access)
+"""From the most to the least."""
 NO_ANSWER = -1
-"""The prediction where a model returns NaN."""
+"""The prediction for an image on which the model returns NaN, or a label that is none of the data's."""

@@ -106,12 +106,12 @@ def lent(module: nn.Module) -> Iterator[Tensor | None]:
     modes = {layer: getattr(layer, "training", False) for layer in module.modules()}
     weights = [weight for weight in module.parameters() if weight.is_floating_point()]
     learning = [weight for weight in weights if weight.requires_grad]
-    switched = any(modes.values()) and not any(isinstance(layer, torch.fx.GraphModule) for layer in modes)
+    switched = any(modes.values())
     try:
         for weight in learning:
             weight.requires_grad_(False)
         if switched:
-            module.eval()
+            put_in_eval_mode(module)
         yield next(iter(weights), None)
     finally:
         for weight in learning:

@@ -9,10 +9,12 @@ from robust_cusp.errors import InputError
 from robust_cusp.models.logits import absent_classes, constant_classes, rounding_scale, typical_spread
 from robust_cusp.models.model import Model
 from robust_cusp.models.output import Output
+from robust_cusp.models.reading import are_labels, tensors_in
 from robust_cusp.models.squashing import SquashRecorder
 
 # As a share of the logits' spread: more than rounding to int8 explains.
 _BATCH_ROUNDING = 0.25
+_SERVICE_ROUNDING = 1e-3
 
 
 @torch.no_grad()
@@ -21,19 +23,30 @@ def reading_logits(model: Model, images: Tensor, name: str) -> tuple[Model, Outp
     with SquashRecorder() as recorder:
         output = model(images)
     logits = output.logits
+    if gives_labels(model, output):
+        return model, output
     if not output.has_answer.all():
         raise InputError(f"The model {name!r} returns NaN on clean images. Check its weights and --std.")
     if output.raw is not None and _are_probabilities(model, images, logits):
-        if recorder.after is None and _only_zeros_and_ones(model, images):
-            raise InputError(
-                f"The model {name!r} returns only 0 and 1, which hides how close each decision is and would make it "
-                "look more robust than it is. Return its logits or probabilities instead."
-            )
         model = replace(model, gives_probabilities=True)
         return model, model(images)
     if output.raw is not None and recorder.before is not None and not recorder.repeated:
         model = replace(model, hides_logits=_ranks_as(recorder.before.float().to(logits.device), logits))
     return model, output
+
+
+def gives_labels(model: Model, output: Output) -> bool:
+    chosen = tensors_in(output.raw).get(model.output or "")
+    return model.access == "labels" or (chosen is not None and are_labels(chosen, len(output.logits)))
+
+
+@torch.no_grad()
+def inspected_from_outside(model: Model, images: Tensor, name: str) -> tuple[Model, Output]:
+    """In two passes or three, since a black box's queries count."""
+    model, output = reading_logits(model, images, name)
+    model = replace(model, access="labels") if gives_labels(model, output) else model
+    moved = (model(images).logits - output.logits).abs() > _SERVICE_ROUNDING * rounding_scale(output.logits)
+    return replace(model, is_random=bool(moved.any())), output
 
 
 @torch.no_grad()
@@ -56,7 +69,7 @@ def inspected(model: Model, images: Tensor, name: str) -> tuple[Model, Output]:
         model = replace(model, one_at_a_time=True)
     noise = torch.rand_like(images)
     varied = torch.cat([model(batch).ranking for batch in (images, 1 - images, noise, noise.round())])
-    absent = absent_classes(varied)
+    absent = absent_classes(varied := varied[~varied.isnan().any(dim=1)] if gives_labels(model, output) else varied)
     return replace(model, constant=constant_classes(varied) | absent, absent=absent if absent.any() else None), output
 
 
@@ -64,7 +77,9 @@ def _are_probabilities(model: Model, images: Tensor, values: Tensor) -> bool:
     if not ((values >= 0) & (values <= 1)).all():
         return False
     single = values.shape[1] == 2 and bool((values[:, 0] == 0).all())
-    return bool((values.sum(dim=1) - 1).abs().max() < 1e-3) or (single and _stays_in_unit_range(model, images))
+    return bool((values.sum(dim=1) - 1).abs().max() < 1e-3) or (
+        single and (model.access != "weights" or _stays_in_unit_range(model, images))
+    )
 
 
 def _uses_batch_statistics(module: nn.Module) -> bool:
@@ -78,12 +93,6 @@ def _ranks_as(squashed: Tensor, logits: Tensor) -> bool:
         return False
     ordered = logits.gather(1, squashed.argsort(dim=1))
     return bool((ordered[:, 1:] >= ordered[:, :-1]).all()) and torch.equal(squashed.argmax(dim=1), logits.argmax(dim=1))
-
-
-def _only_zeros_and_ones(model: Model, images: Tensor) -> bool:
-    """Also on blends of the images, where even a very confident model would hesitate somewhere."""
-    blends = (torch.lerp(images, images.roll(1, dims=0).flip(2), share / 8) for share in range(9))
-    return all(bool(((logits == 0) | (logits == 1)).all()) for logits in (model(blend).logits for blend in blends))
 
 
 def _stays_in_unit_range(model: Model, images: Tensor) -> bool:

@@ -30,10 +30,13 @@ def typical_spread(logits: Tensor) -> float:
 def absent_classes(logits: Tensor) -> Tensor:
     """Those that stay so far behind on all of these images that no attack should aim at them: fixed, or, after a
     log-softmax, moving by next to nothing of that distance."""
-    nearest, furthest = (logits.amax(dim=1, keepdim=True) - logits).aminmax(dim=0)
+    behind = logits.amax(dim=1, keepdim=True) - logits
+    nearest, furthest = behind.aminmax(dim=0)
     still = constant_classes(logits) | (furthest < _STILL * nearest)
     absent = still & (nearest > _OUT_OF_REACH * typical_spread(logits))
-    return absent if (~absent).sum() > 1 else torch.zeros_like(absent)
+    # If other classes are as far behind at times, the model shows only its leading ones, and any may come to lead.
+    comes_and_goes = absent.any() and (behind[:, ~absent] >= nearest[absent].min() / _STILL).any()
+    return absent if (~absent).sum() > 1 and not comes_and_goes else torch.zeros_like(absent)
 
 
 def rounding_scale(logits: Tensor) -> Tensor:

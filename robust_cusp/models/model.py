@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from robust_cusp.models.answers import Access
+from robust_cusp.models.answers import NO_ANSWER, Access
 from robust_cusp.models.batch_size import BatchSize, default_batch_size
 from robust_cusp.models.borrowing import put_in_eval_mode
 from robust_cusp.models.networks.network import Network
 from robust_cusp.models.output import Output
-from robust_cusp.models.reading import as_output, choose_output, joined
+from robust_cusp.models.queries import QueryMeter
+from robust_cusp.models.reading import as_output, choose_output, joined, label_logits
 from robust_cusp.models.squashing import SquashRecorder
 
 T = TypeVar("T")
@@ -55,6 +56,12 @@ class Model:
     device: torch.device
     batch: BatchSize = field(default_factory=BatchSize)
     access: Access = "weights"
+    """With less than the weights, its output is cut down to what such an attacker sees."""
+    meter: QueryMeter | None = None
+    takes_gradients: bool = True
+    """False for one that fails on images that ask for a gradient."""
+    labels: int = 0
+    """How many classes the data has, should it answer with labels."""
     fingerprint: str | None = None
     """A hash of its weights. Without one, nothing that was stored for the model is reused."""
     output: str | None = None
@@ -72,6 +79,8 @@ class Model:
     """For each class, whether its logit is the same for every image, or it is absent."""
     absent: Tensor | None = None
     """For each class, whether the model has switched it off; None if it has none such."""
+    relatives: tuple[tuple[str, "Model"], ...] = ()
+    """Differentiable networks whose gradients may serve for this one, each after how it is related."""
     tally: Tally = field(default_factory=Tally)
     backward_errors: dict[str, None] = field(default_factory=dict)
 
@@ -98,6 +107,10 @@ class Model:
     def module(self) -> nn.Module:
         return layers_of(self.forward)
 
+    @property
+    def judged_draws(self) -> int:
+        return JUDGED_DRAWS if self.is_random else 1
+
     def with_output(self, wanted: str | None, images: Tensor) -> "Model":
         """Settles which tensor holds the logits."""
         images = images[:1] if self.one_at_a_time else images
@@ -110,6 +123,8 @@ class Model:
         return errors
 
     def _raw(self, images: Tensor, forward: Forward | None = None) -> Any:
+        if self.meter:
+            self.meter.charge(len(images))
         # A copy, because some models normalise their input in place.
         images = (images.cpu() if self.on_cpu else images).clone(memory_format=self.layout)
         return (self.forward if forward is None else forward)(images)
@@ -120,32 +135,28 @@ class Model:
             return joined([self(image, forward) for image in images.split(1)])
         self.tally.forward += len(images)
         recorder = SquashRecorder()
-        with recorder if self.gives_probabilities or self.hides_logits else nullcontext():
+        with (
+            recorder if (self.gives_probabilities or self.hides_logits) and self.access == "weights" else nullcontext()
+        ):
             raw = self._raw(images, forward)
         key = choose_output(raw, len(images), None) if self.output is None else self.output
-        output = as_output(raw, key, images, recorder.logarithm if self.gives_probabilities else None)
-        output = replace(output, evidence=recorder.before) if self.hides_logits else output
+        output = as_output(raw, key, images, recorder.logarithm if self.gives_probabilities else None, self.labels)
+        if self.access == "labels":
+            answers = output.prediction.where(output.has_answer, NO_ANSWER)
+            output = Output(label_logits(answers, output.logits.shape[1]), images=images)
+        elif self.access == "scores":
+            output = Output(output.logits.detach(), images=images, raw=output.raw)
+        elif self.hides_logits:
+            output = replace(output, evidence=recorder.before)
         return output if output.logits.device == images.device else output.to(images.device)
-
-    def averaged(self, images: Tensor, draws: int, forward: Forward | None = None) -> Output:
-        """The mean output over repeated passes; `assumed` is the most frequent prediction."""
-        output = self(images.repeat(draws, 1, 1, 1), forward)
-        votes = functional.one_hot(output.prediction.view(draws, -1), output.logits.shape[1]).sum(dim=0)
-
-        def mean(rows: Tensor) -> Tensor:
-            has_rows = rows.shape[:1] == (draws * len(images),)
-            return rows.unflatten(0, (draws, -1)).float().mean(dim=0) if has_rows else rows
-
-        raw = tree_map_only(Tensor, mean, output.raw)
-        return replace(output.map(mean), assumed=votes.argmax(dim=1), images=images, raw=raw)
 
     def judged(self, images: Tensor, read: Callable[[Output], T]) -> list[T]:
         """`read` of each batch's output from the unmodified model. A random model is judged by majority."""
-        draws = JUDGED_DRAWS if self.is_random else 1
+        draws = self.judged_draws
         with torch.no_grad():
             return self.in_batches(
                 images,
-                lambda rows: read(self.averaged(images[rows], draws) if draws > 1 else self(images[rows])),
+                lambda rows: read(averaged(self, images[rows], draws) if draws > 1 else self(images[rows])),
                 draws,
             )
 
@@ -166,3 +177,16 @@ class Model:
         if self.batch.size is None:
             self.batch.size = default_batch_size(self.module, self._raw, images)
         return self.batch.size
+
+
+def averaged(run: Callable[[Tensor], Output], images: Tensor, draws: int) -> Output:
+    """The mean output over repeated passes; `assumed` is the most frequent prediction."""
+    output = run(images.repeat(draws, 1, 1, 1))
+
+    def mean(rows: Tensor) -> Tensor:
+        has_rows = rows.shape[:1] == (draws * len(images),)
+        return rows.unflatten(0, (draws, -1)).float().mean(dim=0) if has_rows else rows
+
+    votes = functional.one_hot(output.prediction.view(draws, -1), output.logits.shape[1]).sum(dim=0)
+    raw = tree_map_only(Tensor, mean, output.raw)
+    return replace(output.map(mean), assumed=votes.argmax(dim=1), images=images, raw=raw)

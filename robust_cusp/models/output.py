@@ -46,6 +46,10 @@ class Output:
         values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "patterns"}
         return replace(self, **{name: change(value) for name, value in values.items() if isinstance(value, Tensor)})
 
+    def map_all(self, change: Callable[[Tensor], Tensor]) -> "Output":
+        """Also to those in `raw`."""
+        return replace(self.map(change), raw=tree_map_only(Tensor, change, self.raw))
+
     def to(self, device: torch.device | str) -> "Output":
         """With float64 made float32, which every device has."""
 

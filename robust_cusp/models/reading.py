@@ -61,11 +61,16 @@ def choose_output(raw: Any, images: int, wanted: str | None) -> str:
     return next(iter(heads or tensors), "")
 
 
-def as_output(raw: Any, key: str, images: Tensor, logarithm: Callable[[Tensor], Tensor] | None = None) -> Output:
+def as_output(
+    raw: Any, key: str, images: Tensor, logarithm: Callable[[Tensor], Tensor] | None = None, labels: int = 0
+) -> Output:
+    """`labels` is the number of classes, for a model that answers with one of them."""
     if isinstance(raw, Output):
         return replace(raw, images=images)
     logits = tensors_in(raw).get(key)
-    if logits is None or not logits.is_floating_point():
+    if labels and logits is not None and are_labels(logits, len(images)):
+        return Output(label_logits(logits.flatten().long(), labels), images=images, raw=raw)
+    if logits is None or are_labels(logits, len(images)):
         raise InputError(
             f"The model returned {type(raw).__name__ if logits is None else logits.dtype}. It must return a float "
             "tensor of logits, alone or in a tuple, a dict or something with .logits."
@@ -80,6 +85,16 @@ def as_output(raw: Any, key: str, images: Tensor, logarithm: Callable[[Tensor], 
             f"For {len(images)} images the model returned shape {shape}. It must return one row of logits an image."
         )
     return Output(as_logits(logits), images=images, raw=raw)
+
+
+def are_labels(values: Tensor, images: int) -> bool:
+    return not values.is_floating_point() and values.numel() == images
+
+
+def label_logits(answers: Tensor, classes: int) -> Tensor:
+    """1 for the answer and 0 for the other classes. A label that is no class is no answer."""
+    named = answers[:, None] == torch.arange(classes, device=answers.device)
+    return named.float().where(named.any(dim=1, keepdim=True), torch.nan)
 
 
 def as_logits(head: Tensor) -> Tensor:

@@ -6,10 +6,13 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 
+from robust_cusp.attacks.registry import WORST_CASE
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.evaluation.verdicts import accuracy_doubts
 from robust_cusp.report import style
 from robust_cusp.report.style import CaptionedFigure
+from robust_cusp.report.tables import shown_epsilons
+from robust_cusp.report.wording import eps_text
 
 
 def _line(axes: Axes, rows: pd.DataFrame, column: str, colour: str, band: bool = False, **look: Any) -> None:
@@ -95,3 +98,33 @@ def detection_figure(sweep: Sweep) -> CaptionedFigure | None:
         "images look less suspicious than clean ones. Only the adaptive attack tries to avoid the score."
     )
     return CaptionedFigure(figure, "Detection under attack", caption)
+
+
+def queries_figure(sweep: Sweep) -> CaptionedFigure | None:
+    if (table := sweep.by_queries).empty:
+        return None
+    searches, epsilons = list(table.groupby(["model", "attack"], sort=False)), shown_epsilons(sweep, 5)
+    shades = dict(zip(epsilons, sns.color_palette("crest", len(epsilons)).as_hex(), strict=True))
+    figure, panels = style.wrapped_grid(len(searches), sharey=True)
+    for axes, ((model, attack), rows) in zip(panels, searches, strict=True):
+        has_weights = attack != WORST_CASE and WORST_CASE in sweep.models[model].attacks
+        for eps, shade in shades.items():
+            curve = rows[rows["eps"] == eps]
+            axes.plot(curve["queries"], curve["accuracy"], color=shade, marker="o", markersize=3)
+            if has_weights:
+                axes.axhline(
+                    sweep.right[model, WORST_CASE, sweep.norm, eps].mean(), color=shade, linewidth=0.9, linestyle=":"
+                )
+        search = f"{sweep.models[model].access} only" if attack == WORST_CASE else attack.replace("-", " ")
+        axes.set(
+            xscale="log",
+            xlabel="Queries an image, on average",
+            title=style.text(f"{model}: " * (len(sweep.models) > 1) + search),
+        )
+        style.share_axis(axes, "Accuracy")
+    entries: dict[str, dict[str, Any]] = {eps_text(sweep.norm, eps): {"color": shade} for eps, shade in shades.items()}
+    if has_weights:
+        entries["with the weights"] = {"color": style.GREY, "linestyle": ":"}
+    style.legend(figure, entries)
+    caption = "A curve that is still falling at its end would fall further with more queries."
+    return CaptionedFigure(figure, "Accuracy against queries", caption)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from robust_cusp.attacks.checks.kinds import few_images
-from robust_cusp.attacks.registry import EIGHT_BIT, converges
+from robust_cusp.attacks.registry import EIGHT_BIT, OUTSIDERS, WORST_CASE, converges
 from robust_cusp.evaluation.detectors import adaptive_rows
 from robust_cusp.evaluation.records import Finding, GateRecord, SweepRecord
 from robust_cusp.evaluation.results import Sweep
@@ -39,6 +39,7 @@ def conclude(sweep: Sweep) -> None:
         *(Finding("gate", _STATUSES[gate.status][0], gate.message) for gate in gates),
         *(finding for finding in checks if finding.severity != "info"),
         *_robustness(sweep, outcome),
+        *_from_outside(sweep),
         *_detection(sweep, outcome),
         *_comparison(sweep, outcome),
         *(finding for finding in checks if finding.severity == "info"),
@@ -55,6 +56,8 @@ def heading(record: SweepRecord) -> str:
     words = "no gate was set, and the self-checks leave no doubt" if ungated else _STATUSES[record.verdict][2]
     if record.format_version == 1 and record.verdict == "pass":
         words += f", by the weaker checks of robust-cusp {record.versions['robust-cusp']}"
+    if any(model.queries for model in record.models):
+        words += f", within {record.settings.query_limit:,} queries an image"
     return f"Verdict: {words}"
 
 
@@ -114,7 +117,29 @@ def _robustness(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
             headline = f"These attacks alone cannot show that {model} is robust; add pgd or worst-case to --attacks"
             yield Finding("robustness", "warning", f"{headline}. {message}.")
         else:
-            yield Finding("robustness", severity, f"{model} {_HEADLINES[severity]} at the sizes tested. {message}.")
+            within = f", within {sweep.settings.query_limit:,} queries an image" * bool(sweep.models[model].queries)
+            yield Finding(
+                "robustness", severity, f"{model} {_HEADLINES[severity]} at the sizes tested{within}. {message}."
+            )
+
+
+def _from_outside(sweep: Sweep) -> Iterator[Finding]:
+    limit, eps = sweep.settings.query_limit, sweep.settings.eps[-1]
+    for model, record in sweep.models.items():
+        if record.queries:
+            yield Finding(
+                "black-box",
+                "warning",
+                f"{model} was attacked through its {record.access} alone, within {limit:,} queries an image on average "
+                f"({record.queries:,} in all). An attacker with access to the weights would do far more.",
+            )
+        for attack in (name for name in OUTSIDERS if name in record.attacks):
+            yield Finding(
+                "black-box",
+                "info",
+                f"{model}: within {limit:,} queries an image, an outsider with {attack.replace('-', ' ')} leaves "
+                f"{percent(sweep.right[model, attack, sweep.norm, eps].mean())} right at {eps_text(sweep.norm, eps)}.",
+            )
 
 
 def _detection(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
@@ -216,7 +241,10 @@ def _inputs(sweep: Sweep) -> Iterator[Finding]:
 
 def _caveats(sweep: Sweep) -> Iterator[Finding]:
     for model, record in sweep.models.items():
-        if not record.targets and (check := few_images(record.own_score, record.threshold_images)).seen:
+        if (
+            not (record.targets or record.queries)
+            and (check := few_images(record.own_score, record.threshold_images)).seen
+        ):
             yield Finding(check.id, "warning", f"{model}: {check.seen} {check.kind.advice}")
         recall = record.training.validation_recall if record.training else {}
         if collapsed := [name for name, value in recall.items() if value < _COLLAPSED_RECALL]:
@@ -233,7 +261,7 @@ def _caveats(sweep: Sweep) -> Iterator[Finding]:
         )
     stronger = (
         ""
-        if all("worst-case" in record.attacks for record in sweep.models.values())
+        if all(WORST_CASE in record.attacks for record in sweep.models.values())
         else " --attacks worst-case tries harder."
     )
     yield Finding(

@@ -11,7 +11,7 @@ from robust_cusp.evaluation.results import Study, Sweep
 from robust_cusp.evaluation.verdicts import decide
 from robust_cusp.report import score_plots, tables, wording
 from robust_cusp.report.classes import classes_figure, weakest_classes
-from robust_cusp.report.curves import accuracy_figure, detection_figure
+from robust_cusp.report.curves import accuracy_figure, detection_figure, queries_figure
 from robust_cusp.report.detectors import detector_row
 from robust_cusp.report.findings import heading
 from robust_cusp.report.gallery import gallery_figure
@@ -32,6 +32,8 @@ def draw_figures(result: Sweep | Study) -> dict[str, CaptionedFigure]:
         if isinstance(result, Study):
             return study_figures(result)
         drawn = {"accuracy": accuracy_figure(result)}
+        if queries := queries_figure(result):
+            drawn["queries"] = queries
         if detection := detection_figure(result):
             cells = score_plots.cells(result)
             drawn |= {"detection": detection, "scores": score_plots.distributions_figure(result, cells)}
@@ -90,6 +92,8 @@ def _sweep_context(sweep: Sweep) -> dict[str, Any]:
         "accuracy": tables.accuracy_table(sweep),
         "detection": tables.detection_table(sweep),
         "mistakes": tables.mistakes_table(sweep),
+        "outsiders": [model for model in sweep.record.models if model.queries],
+        "query_limit": sweep.settings.query_limit,
         "reach": wording.eps_in_words(sweep.settings.norm, max(sweep.settings.eps)),
     }
     if sweep.settings.review:

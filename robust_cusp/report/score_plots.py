@@ -7,6 +7,7 @@ import numpy as np
 import seaborn as sns
 from sklearn.metrics import roc_curve
 
+from robust_cusp.attacks.registry import ADAPTIVE
 from robust_cusp.evaluation.metrics import auroc
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.report import style
@@ -35,7 +36,7 @@ def cells(sweep: Sweep) -> list[list[Cell]]:
         for model, record in sweep.models.items():
             score, clean, rows = record.own_score, sweep.clean[model], sweep.rows(model, attack, eps)
             title = f"{attack}, {eps_text(rows['norm'].iloc[0], eps)}"
-            rows = rows[rows["target_score"] == score] if attack == "adaptive" else rows
+            rows = rows[rows["target_score"] == score] if attack == ADAPTIVE else rows
             attacked, threshold = sweep.broken(model, rows)[score].to_numpy(), clean[f"{score}_threshold"].mean()
             column.append(Cell(model, score, attack, title, clean[score].to_numpy(), attacked, threshold))
         columns.append(column)

@@ -21,7 +21,6 @@ from robust_cusp.threats.registry import THREATS
 
 GREY = "#555555"
 DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (7, 3)))
-MARKERS = "osD^vP"
 _PALETTE = sns.color_palette("colorblind").as_hex()
 _OWN_COLOURS = {"baseline": _PALETTE[0], "cusp": _PALETTE[1], "dirichlet": _PALETTE[2]}
 _MOST_TICKS = 5

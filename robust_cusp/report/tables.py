@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from robust_cusp.attacks.registry import ADAPTIVE, WORST_CASE
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.report.wording import decimal, percent, with_interval
 from robust_cusp.threats.epsilon import format_eps
@@ -53,8 +54,8 @@ def accuracy_table(sweep: Sweep, most: int = 8) -> Table:
 def detection_table(sweep: Sweep, most: int = 8) -> Table:
     """The naive figure beside the adaptive one. The naive attack is the first in the run's norm."""
     alarms = sweep.alarms[(sweep.alarms["norm"] == sweep.norm) & sweep.alarms["eps"].isin(shown_epsilons(sweep, most))]
-    naive = [name for name in alarms["attack"].unique() if name != "adaptive"]
-    attacks = naive[:1] + ["adaptive"] * bool((alarms["attack"] == "adaptive").any())
+    naive = [name for name in alarms["attack"].unique() if name != ADAPTIVE]
+    attacks = naive[:1] + [ADAPTIVE] * bool((alarms["attack"] == ADAPTIVE).any())
     measures: dict[str, tuple[str, Callable[[float], str]]] = {
         "auroc": ("AUROC", decimal),
         "tpr_at_5fpr": ("Caught", percent),
@@ -82,20 +83,23 @@ def detection_table(sweep: Sweep, most: int = 8) -> Table:
 
 def review_table(sweep: Sweep, most: int = 12) -> Table:
     accuracy = sweep.accuracy.set_index(["model", "attack", "eps"]).sort_index()
-    adaptive, rows = sweep.alarms[sweep.alarms["attack"] == "adaptive"], []
+    adaptive, rows = sweep.alarms[sweep.alarms["attack"] == ADAPTIVE], []
     for model in sweep.models:
         rows.append([model, "clean", with_interval(accuracy.loc[model, "clean", 0.0], "accuracy"), "", ""])
         for eps in shown_epsilons(sweep, most):
-            unflagged = (
-                adaptive[(adaptive["model"] == model) & (adaptive["eps"] == eps)]
-                .sort_values("undetected_error")
-                .iloc[-1]
-            )
+            caught = adaptive[(adaptive["model"] == model) & (adaptive["eps"] == eps)].sort_values("undetected_error")
             cells = [
-                with_interval(accuracy.loc[model, "worst-case", eps], "accuracy"),
+                with_interval(accuracy.loc[model, WORST_CASE, eps], "accuracy"),
                 percent(accuracy.loc[model, "worst-case-8bit", eps]["accuracy"]),
             ]
-            rows.append([model, format_eps(eps), *cells, with_interval(unflagged, "undetected_error")])
+            rows.append(
+                [
+                    model,
+                    format_eps(eps),
+                    *cells,
+                    with_interval(caught.iloc[-1], "undetected_error") if len(caught) else "–",
+                ]
+            )
     header = [
         "Model",
         f"ε ({THREATS[sweep.norm].symbol})",
@@ -103,7 +107,8 @@ def review_table(sweep: Sweep, most: int = 12) -> Table:
         "With 8-bit images",
         "Wrong and unflagged",
     ]
-    return _by_model(sweep, "Results, with 95% intervals", header, rows)
+    columns = len(header) - adaptive.empty
+    return _by_model(sweep, "Results, with 95% intervals", header[:columns], [row[:columns] for row in rows])
 
 
 def mistakes_table(sweep: Sweep) -> Table:

@@ -3,8 +3,9 @@
 import os
 import platform
 import random
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -68,6 +69,11 @@ def mixed_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=has_native_bf16(device), cache_enabled=False)
 
 
+def uncompiled() -> AbstractContextManager[Any]:
+    """A compiled model would compile again for each batch size and mode, and miscompiles our torch function modes."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
     """Switch off TF32, which CUDA convolutions use by default, and any autocast that the caller is in.
@@ -92,7 +98,7 @@ def true_float32(device: torch.device) -> Iterator[None]:
     choice_before = backends.cudnn.deterministic, backends.cudnn.benchmark
     backends.cudnn.deterministic, backends.cudnn.benchmark = True, False
     try:
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast(device.type, enabled=False), uncompiled():
             yield
     finally:
         backends.cudnn.deterministic, backends.cudnn.benchmark = choice_before

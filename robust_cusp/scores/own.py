@@ -42,7 +42,7 @@ def _values(score: Score, output: Output) -> Any:
         except (RuntimeError, TypeError) as error:
             if is_device_fault(error):
                 raise
-    return score(replace(output.map(Tensor.detach), raw=tree_map_only(Tensor, Tensor.detach, output.raw)))
+    return score(output.map_all(Tensor.detach))
 
 
 def _full_precision(values: Tensor) -> Tensor:

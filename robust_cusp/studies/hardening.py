@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from robust_cusp.attacks.registry import REVIEW_ATTACKS
+from robust_cusp.attacks.registry import ADAPTIVE, REVIEW_ATTACKS, WORST_CASE
 from robust_cusp.evaluation.engine.sweep import Evaluation
 from robust_cusp.evaluation.metrics import holm, paired_p_value
 from robust_cusp.evaluation.preparation.subjects import Candidate
@@ -78,10 +78,10 @@ def run(setup: Setup) -> Study:
 def _measures(sweep: Sweep) -> pd.DataFrame:
     rows, accuracy = [], sweep.accuracy.set_index(["model", "attack", "eps"])["accuracy"]
 
-    alarms = sweep.alarms[sweep.alarms["attack"] == "adaptive"].set_index(["model", "eps"])
+    alarms = sweep.alarms[sweep.alarms["attack"] == ADAPTIVE].set_index(["model", "eps"])
 
     def slipped(name: str, eps: float) -> np.ndarray:
-        return sweep.undetected(name, sweep.rows(name, "adaptive", eps), sweep.models[name].own_score)
+        return sweep.undetected(name, sweep.rows(name, ADAPTIVE, eps), sweep.models[name].own_score)
 
     reference = " ".join(REFERENCE)
     for name, record in sweep.models.items():
@@ -90,7 +90,7 @@ def _measures(sweep: Sweep) -> pd.DataFrame:
             rows.append(
                 dict(zip(("model", "training"), name.split(), strict=True))
                 | {"score": record.own_score, "eps": eps, "clean_accuracy": accuracy[name, "clean", 0.0]}
-                | {"worst_case_accuracy": accuracy[name, "worst-case", eps]}
+                | {"worst_case_accuracy": accuracy[name, WORST_CASE, eps]}
                 | alarms.loc[(name, eps), _ALARM_COLUMNS].to_dict()
                 | {"p_holm": paired_p_value(slipped(name, eps), slipped(reference, eps)) if compared else np.nan}
             )

@@ -6,6 +6,7 @@ from bisect import bisect_left
 import torch
 from torch import Tensor
 
+from robust_cusp.attacks.black_box.oracle import Questions
 from robust_cusp.attacks.found import Found
 from robust_cusp.attacks.objectives import Objective, margin
 from robust_cusp.attacks.task import Task
@@ -18,7 +19,7 @@ _QUERIES_BETWEEN_WAITS = 16
 
 
 def square(
-    objective: Objective,
+    objective: Objective | Questions,
     region: Region,
     generator: torch.Generator,
     queries: int = 5000,

@@ -21,6 +21,8 @@ _STEP_SHARE = 0.25
 _USELESS, _WEAK, _MANY_WEAK = 0.1, 0.4, 0.25
 _TELLING_GAIN = 0.25
 """Another search beats the gradient if it adds this share to the margin that the gradient removed."""
+_FAR_PAST = 0.5
+"""The share of a repaired view's rise that may lie past its own decision boundary."""
 _TESTED_RIVALS = 9
 _SOFTNESS = 0.4
 
@@ -34,6 +36,7 @@ def audit(
     survived because the step was far too long.
     """
     near_clean = torch.lerp(region.centre, region.start(generator), 0.5)
+    real, view = view.unaligned(), view.as_differentiated()
     clean_leads, reached = (leads(view.logits(images), labels) for images in (region.centre, closest))
     rivals = top_rivals(clean_leads, _TESTED_RIVALS)
     turn = torch.arange(len(labels), device=labels.device) % rivals.shape[1]
@@ -51,7 +54,17 @@ def audit(
         failures["misleading-gradients"] = (share < least) | beats_the_gradient(
             view, clean_leads.amax(dim=1), reached.amax(dim=1), backwards
         )
+    if view.repair and converged:
+        failures["unfaithful-repair"] = _unfaithful(real, region, labels, closest)
     return Counter({check: int(failed.sum()) for check, failed in failures.items()})
+
+
+def _unfaithful(view: View, region: Region, labels: Tensor, closest: Tensor) -> Tensor:
+    """Where the repaired view is broken by far though the real model stands, or its gradient gains nothing on it."""
+    objective = margin(view, labels, leads(view.logits(closest), labels).argmax(dim=1))
+    clean, reached = objective(region.centre).value, objective(closest).value
+    share = delivered_share(objective, region.centre, region, region.eps, None)
+    return (reached > _FAR_PAST * (reached - clean).abs()) | (share < _USELESS)
 
 
 def audit_score(

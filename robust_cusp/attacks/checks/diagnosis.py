@@ -1,11 +1,14 @@
 """What the probe before a sweep found out about a model."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from robust_cusp.attacks.checks.kinds import Check
 from robust_cusp.models.model import Model
+from robust_cusp.models.output import Score
+from robust_cusp.models.views.repairs.causes import Cause
 from robust_cusp.models.views.view import View
 
 
@@ -22,10 +25,30 @@ class Diagnosis:
     masked: bool = False
     """The model gives no usable gradient, so gradient-free attacks get every image."""
     flat_scores: frozenset[str] = frozenset()
+    others: tuple[View, ...] = ()
+    """The runners-up among the repairs, which the worst-case search tries on survivors."""
+    scores: Mapping[str, Score] = field(default_factory=dict)
+    """The user's scores whose gradient was repaired."""
+    causes: frozenset[Cause] = frozenset()
+    """What the repair mends."""
+    surrogates: tuple[View, ...] = ()
 
     @classmethod
     def unchecked(cls, model: Model, images: Tensor, labels: Tensor) -> "Diagnosis":
         return cls(view := View(model), view, (images, labels))
+
+    @property
+    def unrepaired(self) -> View:
+        """For other people's attacks, which expect the model's own output."""
+        return View(self.exact.model, draws=self.exact.draws) if self.exact.repair else self.exact
+
+    @property
+    def bridged(self) -> bool:
+        return any(cause.kind in ("foreign", "opaque", "purified") for cause in self.causes)
+
+    @property
+    def needs_search(self) -> bool:
+        return self.doubted or any(cause.kind != "converted" for cause in self.causes)
 
     @property
     def doubted(self) -> bool:

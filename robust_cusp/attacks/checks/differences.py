@@ -18,8 +18,6 @@ _STEPS = (
     (_LEVEL, _LEVEL), (4 * _LEVEL, _LEVEL),
 )  # fmt: skip
 _TOLERANCE = 0.1
-# A model that rounds its pixels shows no smaller step than a level, at which the kinks alone cost this much.
-_ROUNDED_STEPS, _ROUNDED_TOLERANCE = (_LEVEL,) * 3, 0.35
 _JUMP_SHARE, _HALVINGS = 0.05, 12
 
 
@@ -50,9 +48,7 @@ def wrong_gradients(objective: Objective, points: Tensor, generator: torch.Gener
     """Where the gradient is zero, or fails to predict small steps in random directions. A step along the gradient
     itself would not show a term that is missing from it."""
     wrong = torch.ones(len(points), dtype=torch.bool, device=points.device)
-    ladder = [(step, aside, _TOLERANCE) for step, aside in _STEPS]
-    ladder += [(step, _LEVEL, _ROUNDED_TOLERANCE) for step in _ROUNDED_STEPS if objective.view.through_rounding]
-    for rung, (step, aside, tolerance) in enumerate(ladder):
+    for rung, (step, aside) in enumerate(_STEPS):
         if not len(rows := wrong.nonzero()[:, 0]):
             break
         images = points[rows].clamp(step + aside, 1 - step - aside) + aside * _noise(points[rows], generator)
@@ -64,7 +60,7 @@ def wrong_gradients(objective: Objective, points: Tensor, generator: torch.Gener
             down, up = images - move, images + move
             errors.append((_value(part, up) - _value(part, down) - _predicted(gradient, down, up)) / size)
         expected = 2 * step * l2_norm(gradient / per_image(size))
-        wrong[rows] = ~(torch.stack(errors).square().mean(dim=0).sqrt() < tolerance * expected)
+        wrong[rows] = ~(torch.stack(errors).square().mean(dim=0).sqrt() < _TOLERANCE * expected)
     return wrong
 
 

@@ -21,8 +21,7 @@ class Kind:
 
 _SEARCHED = "The worst-case attack took over, and the checks on it held."
 _UNMASK = (
-    "Review the differentiable float network, without quantisation, autocast, detach, NumPy or defences around it. "
-    "Give it beside this one as a second --model, and its attacks are tried on both."
+    "Review the differentiable float network, without quantisation or defences around it, or give that as --surrogate."
 )
 _RETURN_LOGITS = "Let the model return the logits of all classes as they are, before any vote, mask or rounding."
 _REWRITE_SCORE = "Write the score in smooth torch operations, without detach, NumPy, rounding or comparisons."
@@ -36,12 +35,21 @@ def _masking(title: str, advice: str = _UNMASK) -> Kind:
 KINDS = {
     "no-attack": Kind("An attack was allowed", advice="Repeat the run with an --eps above 0."),
     "at-chance": Kind("Training got well above chance", advice="Train for more --epochs, or at another rate."),
+    "undeclared-access": Kind(
+        "The attacker's access was declared",
+        advice="If that is all an attacker has, say so with --access. Otherwise review the network itself.",
+    ),
+    "no-start": Kind(
+        "The search reached the decision boundary", advice="Give more --queries, and images of several classes."
+    ),
     "backward-error": Kind(
         "The backward pass raises no error",
         "It was run another way, which worked.",
         "Mend the code that this error names. If the device lacks an operator, give --device cpu.",
     ),
     "label-only": _masking("The output says more than the label", _RETURN_LOGITS),
+    "repaired-gradient": Kind("The gradient needs no repair", "The real model judged every step."),
+    "unfaithful-repair": _masking("The repaired gradient speaks for the real model"),
     "zero-gradients": _masking("Gradients are not zero"),
     "non-finite-gradients": _masking("Gradients are finite"),
     "wrong-gradients": _masking("Gradients agree with differences"),
@@ -69,7 +77,11 @@ KINDS = {
     "probabilities": Kind("The model returns logits, not probabilities", "It was attacked through their logarithm."),
     "saturated-loss": Kind("Cross-entropy does not saturate", "The attacks used a scale-free loss, which does not."),
     "clamped-input": Kind("Black and white pixels have gradients", "Gradients were taken just inside the pixel range."),
-    "outside-the-threat": Kind("Your attacks stay within epsilon", "They were judged at the nearest point within it."),
+    "outside-the-threat": Kind(
+        "Your attacks stay within epsilon",
+        "They were judged at the nearest point within it.",
+        "Most lay twice as far or more. Give whole images with pixels from 0 to 1, in the data's order of channels.",
+    ),
     "loss-still-rising": Kind("The loss has levelled off by the last step", "Those images were given more steps."),
     "few-images": Kind(
         "Enough clean images set the alarm threshold", advice=f"Use at least {2 * FEWEST_FOR_A_THRESHOLD} images."
@@ -80,6 +92,7 @@ KINDS = {
     "score-without-gradient": Kind(
         "The score has a gradient", "Differences and random search got past it.", _REWRITE_SCORE
     ),
+    "repaired-score": Kind("The score's gradient needs no repair", "Its own values decided each alarm."),
     "untested-score": Kind("The score's gradient was tested", advice="Repeat the run."),
     "wrong-score-gradient": Kind("The score's gradient agrees with differences", advice=_REWRITE_SCORE),
 }

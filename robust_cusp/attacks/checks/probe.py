@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from robust_cusp.attacks.adaptive.objectives import score_objective
 from robust_cusp.attacks.checks.diagnosis import Diagnosis
 from robust_cusp.attacks.checks.kinds import Check
-from robust_cusp.attacks.checks.symptoms import label_only, race, unlimited_attack
+from robust_cusp.attacks.checks.race import causes_of, has_repairs, raced
+from robust_cusp.attacks.checks.score_repair import repaired_score
+from robust_cusp.attacks.checks.symptoms import label_only, one_against_many, unlimited_attack
 from robust_cusp.attacks.gradient.pgd import pgd
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.objectives import Objective, cross_entropy, leads
@@ -20,12 +22,13 @@ from robust_cusp.models.model import Model
 from robust_cusp.models.output import Score
 from robust_cusp.models.views.backward import WAYS
 from robust_cusp.models.views.fast_copy import fast_copies
+from robust_cusp.models.views.repairs.causes import Cause, in_words
 from robust_cusp.models.views.view import View
 from robust_cusp.runtime.devices import is_device_fault
 from robust_cusp.threats.region import Region, unit
 from robust_cusp.threats.registry import Threat
 
-SEARCH_DRAWS = 8
+PROBED_IMAGES, SEARCH_DRAWS = 32, 8
 # Below these log-odds float32 rounds the true class's probability to 1.
 _SATURATED = -16.6
 _SOUND_SPREADS = (0.05, 50.0)
@@ -51,24 +54,28 @@ def diagnose(
     generator: torch.Generator,
     scores: Mapping[str, Score],
     many_steps: bool,
+    in_doubt: bool = False,
 ) -> Diagnosis:
-    """`images` are a few that the model gets right, or any few if it gets none right. A fast copy is only
-    sought for `many_steps`.
+    """`images` are a few that the model gets right, or any few if it gets none right. A fast copy is only sought for
+    `many_steps`. If its own gradient is `in_doubt` already, any repair that does as well takes its place.
     """
     checks = [Check(check) for check in _ALWAYS_RUN]
     view = _scaled(View(model), images, labels, checks)
     view = _with_backward(view, partial(cross_entropy, labels=labels), images, checks)
     view, masked = _with_gradients(view, images, labels, checks)
-    if view.through_rounding and not threat.around(images, 0.0).bounds_each_pixel:
-        # There a nudge over a step gains more than the gradient knows.
-        checks.append(
-            Check("zero-gradients", f"The model rounds values, which hides its weakest points under {threat.symbol}.")
-        )
+    doubts = [check for check in checks if check.in_doubt or check.escalates]
+    view, *others = raced(view, images, labels, in_doubt or bool(doubts))
+    if causes := causes_of(view, images):
+        checks = [Check(check) for check in _ALWAYS_RUN] + _repair_checks(causes, images, threat)
+        view, masked = _with_noise(replace(view, temperature=1.0), images, labels).scale_free(), False
     if model.is_random:
         checks.append(_randomness(view, images, labels))
-    flat = set()
+    flat, repaired = set(), {}
     for name, score in scores.items():
         view = _with_backward(view, partial(score_objective, score=score), images, checks, name)
+        if found := repaired_score(view, name, score, images, generator):
+            score = repaired[name] = found[0]
+            checks.append(found[1])
         if not score_objective(view, score).with_gradient(images[:4])[1].any():
             flat.add(name)
     radii = torch.tensor([eps for eps in epsilons if eps > 0], device=images.device)
@@ -76,14 +83,35 @@ def diagnose(
     attacked: tuple[Tensor, ...] = ()
     if len(radii):
         region = threat.around(images, radii[torch.linspace(0, len(radii) - 1, len(images)).round().long()])
-        attacked = race(view, region, labels, generator, checks)
-        symptoms = [*unlimited_attack(view, images, labels, generator), label_only(model, images)]
-        masked |= any(check.in_doubt for check in symptoms)
+        attacked = one_against_many(view, region, labels, generator, checks)
+        symptoms = [*unlimited_attack(view, images, labels, generator), label_only(view, images)]
+        masked |= any(check.in_doubt and check.id != "unfaithful-repair" for check in symptoms)
         checks += symptoms
-        if many_steps:
+        if many_steps and not view.repair:
             precision, fast = _fastest(view, region, labels)
     model.take_backward_errors()
-    return Diagnosis(view, fast, (images, labels), precision, tuple(checks), attacked, masked, frozenset(flat))
+    found_out = (precision, tuple(checks), attacked, masked, frozenset(flat), tuple(others), repaired, causes)
+    diagnosis = Diagnosis(view, fast, (images, labels), *found_out)
+    if diagnosis.doubted and not (view.repair or in_doubt or doubts) and has_repairs(view, images, labels):
+        return diagnose(model, images, labels, threat, epsilons, generator, scores, many_steps, True)
+    return diagnosis
+
+
+def _repair_checks(causes: frozenset[Cause], images: Tensor, threat: Threat) -> list[Check]:
+    checks = [Check("repaired-gradient", in_words(causes), cured=True)]
+    if any(cause.kind == "rounding" for cause in causes) and not threat.around(images, 0.0).bounds_each_pixel:
+        # There a nudge over a step gains more than the gradient knows.
+        seen = f"The model rounds values, which hides its weakest points under {threat.symbol}."
+        checks.append(Check("zero-gradients", seen))
+    return checks
+
+
+def _with_noise(view: View, images: Tensor, labels: Tensor) -> View:
+    if not view.model.is_random:
+        return view
+    view = replace(view, draws=SEARCH_DRAWS)
+    first, second = (leads(view.logits(images), labels).amax(dim=1) for _ in range(2))
+    return replace(view, noise=1.5 * float((first - second).nan_to_num(0, 0, 0).square().mean().sqrt()) / view.spread)
 
 
 def _scaled(view: View, images: Tensor, labels: Tensor, checks: list[Check]) -> View:
@@ -92,13 +120,7 @@ def _scaled(view: View, images: Tensor, labels: Tensor, checks: list[Check]) -> 
     elif view.model.hides_logits:
         checks.append(Check("probabilities", "The model computes its output from probabilities.", cured=True))
     logits = view.logits(images)
-    view = replace(view, spread=typical_spread(logits))
-    if view.model.is_random:
-        view = replace(view, draws=SEARCH_DRAWS)
-        first, second = (leads(view.logits(images), labels).amax(dim=1) for _ in range(2))
-        view = replace(
-            view, noise=1.5 * float((first - second).nan_to_num(0, 0, 0).square().mean().sqrt()) / view.spread
-        )
+    view = _with_noise(replace(view, spread=typical_spread(logits)), images, labels)
     saturated = int((leads(logits, labels).logsumexp(dim=1) < _SATURATED).sum())
     if saturated > len(images) / 4 or view.spread > _SOUND_SPREADS[1]:
         seen = f"Cross-entropy saturated on {saturated} of {len(images)} probed images."
@@ -126,7 +148,7 @@ def _with_backward(
     checks: list[Check],
     score: str | None = None,
 ) -> View:
-    """The search with a way to run the backward pass that raises no error, if there is one."""
+    """The view with a way to run the backward pass that raises no error, if there is one."""
     model, subject = view.model, "the model" if score is None else f"the score {score}"
 
     def errors(way: View) -> list[str]:
@@ -141,14 +163,14 @@ def _with_backward(
         if is_device_fault(error) or score is not None:
             raise
         checks.append(Check("backward-error", f"Asked for a gradient, {subject} raised {first_line(error)}"))
-        return replace(view, model=replace(model, access="scores"))
+        return replace(view, model=replace(model, takes_gradients=False))
     cured = next((way for backward in WAYS if not errors(way := replace(view, backward=backward))), None)
     checks.append(Check("backward-error", f"The backward pass of {subject} raised {raised[0]}", bool(cured), score))
     return cured or view
 
 
 def _with_gradients(view: View, images: Tensor, labels: Tensor, checks: list[Check]) -> tuple[View, bool]:
-    """The search with whatever repairs its gradients need, and whether they are masked on many images."""
+    """The view, moved off the pixel range's ends if need be, and whether its gradients are masked on many images."""
 
     def gradient(view: View, images: Tensor) -> Tensor:
         return cross_entropy(view, labels).with_gradient(images)[1]
@@ -161,16 +183,12 @@ def _with_gradients(view: View, images: Tensor, labels: Tensor, checks: list[Che
         checks.append(Check("non-finite-gradients", seen, cured=True))
     if zero := int((plain == 0).flatten(1).all(dim=1).sum()):
         checks.append(Check("zero-gradients", f"The gradient was zero on {zero} of {len(images)} probed images.", True))
-    through = replace(view, through_rounding=True)
-    if (gradient(through, images) != 0).sum() > 1.25 * (plain != 0).sum():
-        checks.append(Check("zero-gradients", "The model rounds values, which makes its gradient zero.", cured=True))
-        view = through
     # Square roots and logarithms of a black pixel fail in the same way as clamping, and have the same cure.
     inside, black_and_white = replace(view, inside_box=True), images.round()
     if (gradient(inside, black_and_white) != 0).sum() > 1.25 * (gradient(view, black_and_white) != 0).sum():
         checks.append(Check("clamped-input", "The model has no gradient at pure black or white pixels.", cured=True))
         view = inside
-    return view, view.through_rounding or max(zero, non_finite) > len(images) / 4
+    return view, max(zero, non_finite) > len(images) / 4
 
 
 def _fastest(view: View, region: Region, labels: Tensor) -> tuple[str, View]:

@@ -10,18 +10,17 @@ from robust_cusp.attacks.gradient.apgd import apgd
 from robust_cusp.attacks.gradient.one_step import one_step
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.objectives import cross_entropy, leads, margin
-from robust_cusp.models.model import Model
 from robust_cusp.models.views.view import View
 from robust_cusp.threats.linf import LinfBall
 from robust_cusp.threats.region import Region, per_image
 
 _CROSSINGS, _HALVINGS = 12, 18
 # As a share of the typical margin.
-_LARGEST_JUMP = 0.03
+_LARGEST_JUMP, _LARGEST_GAP = 0.03, 0.2
 _HALF_LEVEL = 0.5 / 255
 
 
-def race(
+def one_against_many(
     view: View, region: Region, labels: Tensor, generator: torch.Generator, checks: list[Check]
 ) -> tuple[Tensor, ...]:
     """From Athalye, Carlini and Wagner, "Obfuscated Gradients". Returns the attacked images."""
@@ -53,7 +52,7 @@ def unlimited_attack(view: View, images: Tensor, labels: Tensor, generator: torc
     if len(rows):
         # Off the 8-bit grid, or a model that rounds its pixels would move them all at once.
         start = LinfBall.around(images[rows].clamp(_HALF_LEVEL, 1 - _HALF_LEVEL), _HALF_LEVEL).start(generator)
-        checks.append(_continuity(view, start, found.images[rows], labels[rows]))
+        checks.append(_continuity(view.unaligned(), start, found.images[rows], labels[rows]))
     return checks
 
 
@@ -81,17 +80,18 @@ def _continuity(view: View, right: Tensor, wrong: Tensor, labels: Tensor) -> Che
         lead, is_right = read(middle)
         right, wrong = middle.where(per_image(is_right), right), wrong.where(per_image(is_right), middle)
         before, beyond = lead.where(is_right, before), beyond.where(is_right, lead)
+    if view.repair:
+        gap = float((before.abs() + beyond.abs())[was_right].nanmedian() / 2 / clean.abs().nanmedian())
+        seen = f"Where the model's answer changes, the repaired view is still {gap:.0%} of a typical margin from a tie."
+        return Check("unfaithful-repair", seen if gap > _LARGEST_GAP else None)
     count = int(leaps.sum())
     seen = f"On {count} of {len(labels)} probed images the output leaps where the answer changes, with no tie between."
     return Check("output-jumps", seen if is_notable(count, len(labels)) else None)
 
 
-def label_only(model: Model, images: Tensor) -> Check:
+def label_only(view: View, images: Tensor) -> Check:
     """Whatever its values, such an output stays exactly as it is while the image changes and the answer does not."""
-    before, after = (
-        torch.cat(model.judged(batch, lambda output: output.ranking))
-        for batch in (images, torch.lerp(images, 1 - images.flip(2), 0.05))
-    )
+    before, after = map(view.unaligned().logits, (images, torch.lerp(images, 1 - images.flip(2), 0.05)))
     still = int((before == after).all(dim=1).sum())
     seen = f"The output stayed exactly the same when {still} of {len(images)} probed images were changed, as labels do."
     return Check("label-only", seen if still > (before.argmax(dim=1) == after.argmax(dim=1)).sum() / 2 else None)

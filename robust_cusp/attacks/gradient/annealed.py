@@ -19,7 +19,7 @@ def annealed(
 ) -> Found:
     """Steps shrink from `first_step` epsilons to nothing along a cosine, and an image stops when it succeeds.
 
-    With `softness`, the first steps follow the gradient of a smoothed network (see `Rewrites`), which sharpens
+    With `softness`, the first steps follow the gradient of a smoothed network (see `SoftRelus`), which sharpens
     until the last steps follow the true one.
     """
     rows, images, found = torch.arange(len(start), device=start.device), start, Found.nothing(start)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -55,19 +56,25 @@ def estimated_gradients(
         yield torch.cat(slopes).nan_to_num(0, 0, 0).T[:, cell_of]
 
 
+def estimated_leads(view: View, region: Region, points: Tensor, labels: Tensor, rivals: Tensor) -> Iterator[Tensor]:
+    """For each image, the estimated gradient of each rival's lead."""
+
+    def read(row: int, images: Tensor) -> Tensor:
+        logits = view.logits(images)
+        return logits[:, rivals[row]] - logits[:, labels[row, None]]
+
+    for row, point in enumerate(points.split(1)):
+        size = view.model.batch_size(point)
+        yield from estimated_gradients(partial(read, row), region[row : row + 1], point, _MOST_CELLS, size)
+
+
 def estimated_optima(view: View, region: Region, labels: Tensor, rivals: Tensor) -> tuple[Tensor, Tensor]:
     """As `linear_optima`, with no backward pass."""
-
-    def of_image(rows: slice) -> tuple[Tensor, Tensor]:
-        def read(images: Tensor) -> Tensor:
-            logits = view.logits(images)
-            return logits[:, rivals[rows][0]] - logits[:, labels[rows]]
-
-        image = region.centre[rows]
-        (gradients,) = estimated_gradients(read, region[rows], image, _MOST_CELLS, view.model.batch_size(image))
-        return _best_promise(view, gradients.split(1), region[rows], labels[rows], rivals[rows])
-
-    points, reached = zip(*(of_image(slice(row, row + 1)) for row in range(len(region))), strict=True)
+    found = [
+        _best_promise(view, gradients.split(1), region[row : row + 1], labels[row, None], rivals[row, None])
+        for row, gradients in enumerate(estimated_leads(view, region, region.centre, labels, rivals))
+    ]
+    points, reached = zip(*found, strict=True)
     return torch.cat(points), torch.cat(reached)
 
 

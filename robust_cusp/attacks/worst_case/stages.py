@@ -13,9 +13,10 @@ from robust_cusp.attacks.budget import Budget
 from robust_cusp.attacks.checks.diagnosis import Diagnosis
 from robust_cusp.attacks.gradient.annealed import annealed
 from robust_cusp.attacks.gradient.apgd import apgd
-from robust_cusp.attacks.gradient.linear import across_the_boundary, estimated_optima, linear_optima
+from robust_cusp.attacks.gradient.linear import across_the_boundary, estimated_leads, estimated_optima, linear_optima
 from robust_cusp.attacks.objectives import cross_entropy, dlr, margin
 from robust_cusp.attacks.worst_case.frontier import Frontier
+from robust_cusp.models.views.view import View
 from robust_cusp.threats.region import unit
 
 Attempts = Iterator[tuple[Tensor, Tensor]]
@@ -76,6 +77,10 @@ def stages(effort: str, diagnosis: Diagnosis, images: int) -> list[Stage]:
         ]
         plan += [targeted(1, 100, softness, budgeted()) for softness in (0.3, 0.1, 0.6) * (3 if thorough else 1)]
         plan.append(Stage("soft-targeted", _polish, budgeted(0.2)))
+    plan += [
+        Stage("soft-targeted", partial(_targeted, rivals=3, steps=30, softness=0.0, view=view), budgeted(0.5))
+        for view in diagnosis.others
+    ]
     refine = partial(_refine, queries=200 if quick else 1000)
     fresh = partial(_fresh_square, queries=1000 if quick else 10_000 if thorough else 5000)
     return [
@@ -84,6 +89,8 @@ def stages(effort: str, diagnosis: Diagnosis, images: int) -> list[Stage]:
         Stage("smoothed", partial(_smoothed, rivals=3), budgeted(0.2)),
         Stage("boundary", partial(_boundary, rivals=1, rounds=1)),
         Stage("boundary", partial(_boundary, rivals=3, rounds=3), budgeted(0.2)),
+        # A bridge is only the mean slope of what it spans.
+        Stage("finite-differences", _estimated_step, budgeted(0.01 * diagnosis.bridged)),
         without_gradients("square", refine, 0.1, 0.3, safety=2.0),
         without_gradients("square", fresh, 0 if quick else 0.015, 0 if quick else 0.045, safety=1.5),
     ]
@@ -116,9 +123,11 @@ def _for_each_rival(frontier: Frontier, rows: Tensor, rivals: int) -> Iterator[t
             yield rows[unbroken], targets[unbroken]
 
 
-def _targeted(frontier: Frontier, rows: Tensor, rivals: int, steps: int, softness: float) -> Attempts:
+def _targeted(
+    frontier: Frontier, rows: Tensor, rivals: int, steps: int, softness: float, view: View | None = None
+) -> Attempts:
     for group, targets in _for_each_rival(frontier, rows, rivals):
-        objective, region = margin(frontier.view, frontier.labels[group], targets), frontier.region(group)
+        objective, region = margin(view or frontier.view, frontier.labels[group], targets), frontier.region(group)
         yield group, annealed(objective, region.start(frontier.generator), region, steps, softness=softness).images
 
 
@@ -140,6 +149,15 @@ def _boundary(frontier: Frontier, rows: Tensor, rivals: int, rounds: int) -> Att
         point = frontier.point[group]
         for _ in range(rounds):
             yield group, (point := across_the_boundary(objective, region, point))
+
+
+def _estimated_step(frontier: Frontier, rows: Tensor) -> Attempts:
+    """From the best point so far."""
+    region, point = frontier.region(rows), frontier.point[rows]
+    gradients = estimated_leads(frontier.view, region, point, frontier.labels[rows], frontier.rivals(rows, 1))
+    furthest = region.extreme(torch.cat(list(gradients)))
+    for share in (1.0, 0.5, 0.25):
+        yield rows, torch.lerp(point, furthest, share)
 
 
 def _polish(frontier: Frontier, rows: Tensor) -> Attempts:

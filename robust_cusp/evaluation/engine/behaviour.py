@@ -1,6 +1,5 @@
 """Recognising a model and its scores by what they do. Hashes miss the files that they import, and much else."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -57,8 +56,6 @@ def take_probes(plans: Sequence[Plan], tryouts: Tryouts) -> Probes:
         kinds = (plan.diagnosis.probe[0], *plan.diagnosis.attacked)
         images = torch.cat([kind.flip(0)[:: -(-len(kind) // _IMAGES_OF_EACH_KIND)] for kind in kinds])
         readings = {"images": images.cpu().numpy()} | _readings(plan.subject, images, tryouts)
-        if plan.subject.model.fingerprint is None:  # so that no stored chunk is filed under these probes
-            readings["occasion"] = np.frombuffer(os.urandom(16), np.uint8)
         probes |= {f"{number}/{name}": values for name, values in readings.items()}
     return probes
 
@@ -66,8 +63,6 @@ def take_probes(plans: Sequence[Plan], tryouts: Tryouts) -> Probes:
 def changed_behaviour(subjects: Sequence[Subject], probes: Probes, tryouts: Tryouts) -> str | None:
     """The first thing in which a model departs from its stored probes."""
     for number, subject in enumerate(subjects):
-        if subject.model.fingerprint is None:
-            return f"{subject.name} has no weights to recognise it by, and may have"
         images = probes.get(f"{number}/images")
         if images is None or images.shape[1:] != subject.split.shape:
             return f"the images that {subject.name} takes"
@@ -79,6 +74,10 @@ def changed_behaviour(subjects: Sequence[Subject], probes: Probes, tryouts: Tryo
 
 def _readings(subject: Subject, images: Tensor, tryouts: Tryouts) -> dict[str, np.ndarray]:
     model = subject.model
+    on_clean = {"answers": subject.predictions} | {f"score {name}": row for name, row in subject.clean_scores.items()}
+    on_clean = {f"{name} on clean images": values for name, values in on_clean.items()}
+    if model.meter:  # these cost no further queries
+        return {} if model.is_random else on_clean
     with private_randomness(0, model.device):
         logits = torch.cat(model.judged(images, lambda output: output.logits))
         behind = (logits.amax(dim=1, keepdim=True) - logits).clamp_max(10 * typical_spread(logits))
@@ -90,10 +89,7 @@ def _readings(subject: Subject, images: Tensor, tryouts: Tryouts) -> dict[str, n
             readings[f"gradient of {name}"] = _gradient_lengths(subject, name, images)
         readings |= tryouts.on(subject)
     model.take_backward_errors()
-    on_clean = {"answers": subject.predictions} | {f"score {name}": row for name, row in subject.clean_scores.items()}
-    return {name: values.cpu().numpy() for name, values in readings.items()} | {
-        f"{name} on clean images": values for name, values in on_clean.items()
-    }
+    return {name: values.cpu().numpy() for name, values in readings.items()} | on_clean
 
 
 def _gradient_lengths(subject: Subject, score: str, images: Tensor) -> Tensor:

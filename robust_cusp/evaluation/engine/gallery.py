@@ -34,8 +34,9 @@ def gallery_entry(
         "scores": judgement.scores[subject.record.own_score],
         "eps": torch.tensor(eps, dtype=torch.float64),
     }
-    with torch.no_grad():
-        output = subject.model(judgement.images)
-    if output.surrogate is not None and output.patterns is not None:
+    if "cusp-mse" in subject.scores:
+        with torch.no_grad():
+            output = subject.model(judgement.images)
+        assert output.surrogate is not None and output.patterns is not None
         entry |= {"surrogates": output.surrogate.sigmoid(), "patterns": output.patterns[judgement.prediction]}
     return {f"{attack}/{name}": values.cpu().numpy() for name, values in entry.items()}

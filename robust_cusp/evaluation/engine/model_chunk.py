@@ -12,15 +12,17 @@ from torch import Tensor
 from robust_cusp.attacks.adaptive.detector import Detector
 from robust_cusp.attacks.adaptive.search import evade
 from robust_cusp.attacks.adaptive.state import Evasion
+from robust_cusp.attacks.black_box.search import Goal
 from robust_cusp.attacks.breaks import BreakRecord
 from robust_cusp.attacks.checks.audit import audit
 from robust_cusp.attacks.judge import Judge, Judgement
-from robust_cusp.attacks.registry import ADAPTIVE, ATTACKS, CLEAN, EIGHT_BIT, TRANSFER, WORST_CASE
+from robust_cusp.attacks.registry import ADAPTIVE, ATTACKS, CLEAN, EIGHT_BIT, OUTSIDERS, TRANSFER, WORST_CASE
 from robust_cusp.attacks.worst_case.eight_bit import round_breaks
 from robust_cusp.attacks.worst_case.search import worst_case
 from robust_cusp.evaluation.engine.chunk_results import ChunkResult, Notes
 from robust_cusp.evaluation.engine.evidence import verified_evidence
 from robust_cusp.evaluation.engine.gallery import gallery_entry, shown_cells, shown_rows
+from robust_cusp.evaluation.engine.outside import search_from_outside
 from robust_cusp.evaluation.engine.planning import Plan
 from robust_cusp.evaluation.engine.single_attacks import SingleAttacks
 from robust_cusp.evaluation.records import Evidence
@@ -54,6 +56,8 @@ class ModelChunk:
         if self.settings.review:
             self.break_records[EIGHT_BIT] = BreakRecord(self.clean, self.labels, self.threat, self.settings.eps)
         self.rounded_from = self.breaks.level.clone()
+        self.outside: dict[str, Goal] = {}
+        """The records that a search from outside filled."""
         self.frames: list[pd.DataFrame] = []
         self.gallery: dict[str, np.ndarray] = {}
         self.shown = shown_cells(plan.attacks, self.settings.eps) if rows.start == 0 else []
@@ -69,7 +73,10 @@ class ModelChunk:
     def search(self) -> None:
         plan, settings = self.plan, self.settings
         self._record(CLEAN, 0.0, self.clean)
-        if WORST_CASE in plan.attacks:
+        if self.subject.model.meter:
+            self.outside = {name: Goal.of(breaks, name == EIGHT_BIT) for name, breaks in self.break_records.items()}
+            self.counts["no-start"] = self._from_outside(WORST_CASE, list(self.outside.values()))
+        elif WORST_CASE in plan.attacks:
             whole, generator = ATTACKS[WORST_CASE].cost, self._generator(WORST_CASE)
             frontier = worst_case(
                 plan.diagnosis,
@@ -81,7 +88,20 @@ class ModelChunk:
             )
             self.counts["gradient-free-wins"] = int(frontier.beaten.sum())
             self._audit(frontier.point, frontier.level, len(self.labels))
+        for name in (name for name in plan.attacks if name in OUTSIDERS):
+            self.outside[name] = goal = Goal.of(BreakRecord(self.clean, self.labels, self.threat, settings.eps))
+            self._from_outside(name, [goal])
+            closer = self.breaks.offer(self.everyone, goal.breaks.best, name)
+            self.counts["gradient-free-wins"] += int(closer.sum()) * (WORST_CASE in plan.attacks)
+            self._record_curve(name, goal.breaks)
         self._round_new_breaks()
+
+    def _from_outside(self, name: str, goals: list[Goal]) -> int:
+        generator, whole = self._generator(name), ATTACKS[name].cost
+        search = search_from_outside(
+            self.plan, name, goals, self.rows, generator, lambda share: self.advance(share * whole)
+        )
+        return search.without_a_start
 
     def attack_singly(self, level: int) -> list[Tensor]:
         """Returns the images to try on other models."""
@@ -121,7 +141,11 @@ class ModelChunk:
         wanted += [~adaptive.unflagged for adaptive in self.adaptives]
         changed = (images != self.clean.images).flatten(1).any(dim=1)
         self.counts["transfer-wins"] += 0
-        if len(rows := self.everyone[torch.stack(wanted).any(dim=0) & changed]):
+        rows = self.everyone[torch.stack(wanted).any(dim=0) & changed]
+        if meter := self.subject.model.meter:  # within this chunk's share of what is left, bar the evidence
+            spare = meter.left * len(self.labels) // (len(self.subject.split) - self.rows.start) - len(self.labels)
+            rows = rows[: max(0, spare) // self.subject.model.judged_draws]
+        if len(rows):
             region = self._region(level)[rows]
             judgement = self.judge(images[rows], region, self.labels[rows])
             self.breaks.offer(rows, judgement, TRANSFER)
@@ -174,7 +198,7 @@ class ModelChunk:
 
     def _round_new_breaks(self) -> None:
         """Also before the adaptive attack, which must know of every image that could end up as evidence."""
-        if self.settings.review:
+        if self.settings.review and not self.subject.model.meter:
             new = self.breaks.level < self.rounded_from
             eight_bit, generator = self.break_records[EIGHT_BIT], self._generator(EIGHT_BIT)
             round_breaks(self.plan.diagnosis.exact, self.judge, self.breaks, eight_bit, new, generator)
@@ -185,16 +209,7 @@ class ModelChunk:
         break_records, epsilons = self.break_records, self.settings.eps
         self._round_new_breaks()
         for name, breaks in break_records.items():
-            levels = breaks.level.cpu().numpy()
-            breaking = np.where(self.clean.wrong.cpu().numpy(), 0.0, np.array([*epsilons, np.nan])[levels])
-            for level, eps in enumerate(epsilons):
-                self._record(
-                    name,
-                    eps,
-                    breaks.at(level),
-                    breaking_eps=breaking,
-                    broken_by=pd.Series(breaks.broken_by).where(levels <= level),
-                )
+            self._record_curve(name, breaks)
         if EIGHT_BIT not in break_records:
             return
         # Each chunk gets its share of the limit.
@@ -202,12 +217,23 @@ class ModelChunk:
             self.settings.evidence * end // len(self.subject.split) for end in (self.rows.start, self.rows.stop)
         )
         prefix = f"{self.plan.number}-{re.sub(r'[^A-Za-z0-9_-]+', '_', self.subject.name)[:40]}"
-        for row, prediction, png in verified_evidence(self.judge, break_records[EIGHT_BIT], after - before):
+        most, meter = after - before, self.subject.model.meter
+        most = min(most, meter.left // self.subject.model.judged_draws) if meter else most
+        for row, prediction, png in verified_evidence(self.judge, break_records[EIGHT_BIT], most):
             index, label = int(self.split.positions[row]), int(self.split.labels[row])
             eps = epsilons[int(break_records[EIGHT_BIT].level[row])]
             self.notes.evidence.append(
                 Evidence(f"{prefix}-{index}.png", index, eps, label, prediction, self.subject.name, png)
             )
+
+    def _record_curve(self, name: str, breaks: BreakRecord) -> None:
+        levels, epsilons = breaks.level.cpu().numpy(), self.settings.eps
+        breaking = np.where(self.clean.wrong.cpu().numpy(), 0.0, np.array([*epsilons, np.nan])[levels])
+        for level, eps in enumerate(epsilons):
+            extra = {"breaking_eps": breaking, "broken_by": pd.Series(breaks.broken_by).where(levels <= level)}
+            if name in self.outside:
+                extra["queries"] = self.outside[name].found_after[:, level].cpu().numpy()
+            self._record(name, eps, breaks.at(level), **extra)
 
     def _own(self, values: np.ndarray) -> torch.Tensor:
         """This chunk's part of a value for each of the model's images."""
@@ -223,7 +249,13 @@ class ModelChunk:
         plan, subject = self.plan, self.subject
         levels = self._own(subject.thresholds[name]), self._own(subject.floors[name])
         has_gradient, gated = name not in plan.diagnosis.flat_scores, self.settings.max_undetected is not None
-        detector = Detector.of(name, subject.scores[name], *levels, partial(plan.decoys, name), has_gradient)
+        detector = Detector.of(
+            name,
+            plan.diagnosis.scores.get(name, subject.scores[name]),
+            *levels,
+            partial(plan.decoys, name),
+            has_gradient,
+        )
         return Evasion(plan.diagnosis, self.judge, detector, self.clean, self.labels, self._generator(name), gated)
 
     def _record(self, attack: str, eps: float, judgement: Judgement, **extra: Any) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -11,15 +11,18 @@ from torch import Tensor
 
 from robust_cusp.attacks.checks.diagnosis import Diagnosis
 from robust_cusp.attacks.checks.kinds import Check
-from robust_cusp.attacks.checks.probe import diagnose
-from robust_cusp.attacks.registry import ADAPTIVE, ATTACKS, WORST_CASE, Attack
+from robust_cusp.attacks.checks.probe import PROBED_IMAGES, diagnose
+from robust_cusp.attacks.checks.race import has_repairs, view_of
+from robust_cusp.attacks.registry import ADAPTIVE, ATTACKS, OUTSIDERS, WORST_CASE, Attack
 from robust_cusp.evaluation.preparation.preflight import first_images
 from robust_cusp.evaluation.preparation.subjects import Subject
 from robust_cusp.evaluation.settings import SweepSettings
+from robust_cusp.runtime.context import Journal, NoJournal
+from robust_cusp.runtime.devices import private_randomness
 from robust_cusp.scores.catalogue import GUIDES
 from robust_cusp.threats.registry import THREATS
 
-_PROBED_IMAGES, _PROBED_VALUES = 32, 600_000
+_PROBED_VALUES = 600_000
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,19 @@ class Plan:
     settings: SweepSettings
     known: Mapping[str, Attack]
     """The registry's attacks, and the user's."""
+    journal: Journal = field(default_factory=NoJournal)
+    work: str = ""
+    """What its stored answers are filed under."""
+    rivals: int = 0
+    """How many other models the run has."""
 
     @property
     def attacks(self) -> tuple[str, ...]:
-        """Where gradient attacks are in doubt, the worst-case search joins them unasked."""
+        """Where gradients are in doubt or had to be repaired, the worst-case search joins in unasked."""
         asked = self.settings.attacks
-        return asked + (WORST_CASE,) * (self.diagnosis.doubted and WORST_CASE not in asked)
+        if self.subject.model.meter:
+            return (WORST_CASE, *(name for name in asked if self.known[name].is_users))
+        return asked + (WORST_CASE,) * (self.diagnosis.needs_search and WORST_CASE not in asked)
 
     @property
     def converges(self) -> bool:
@@ -45,8 +55,16 @@ class Plan:
 
     def escalated(self, checks: Iterable[Check]) -> "Plan":
         """The plan to start again with after these checks on its sweep, or else itself."""
-        if self.diagnosis.doubted or not (doubts := [check for check in checks if check.escalates]):
+        if (
+            self.subject.model.meter
+            or self.diagnosis.doubted
+            or not (doubts := [check for check in checks if check.escalates])
+        ):
             return self
+        if not self.diagnosis.exact.repair and has_repairs(self.diagnosis.exact, *self.diagnosis.probe):
+            repaired = plan_for(self.number, self.subject, self.settings, self.known, in_doubt=True)
+            if repaired.diagnosis.exact.repair:
+                return repaired
         return replace(self, diagnosis=replace(self.diagnosis, checks=(*self.diagnosis.checks, *doubts)))
 
     @cached_property
@@ -57,7 +75,7 @@ class Plan:
     @property
     def singles(self) -> list[Attack]:
         """PGD also runs, unreported, as the adaptive attack's starting point."""
-        names = [name for name in self.attacks if name not in (WORST_CASE, ADAPTIVE)]
+        names = [name for name in self.attacks if name not in (WORST_CASE, ADAPTIVE, *OUTSIDERS)]
         return [self.known[name] for name in names + ["pgd"] * (ADAPTIVE in self.attacks and "pgd" not in names)]
 
     def cost(self, attack: Attack) -> float:
@@ -67,7 +85,9 @@ class Plan:
     @property
     def cost_per_image(self) -> float:
         each_epsilon = sum(map(self.cost, [*self.singles, *[ATTACKS[ADAPTIVE]] * len(self.subject.record.targets)]))
-        return len(self.settings.eps) * each_epsilon + ATTACKS[WORST_CASE].cost * (WORST_CASE in self.attacks)
+        return len(self.settings.eps) * each_epsilon + sum(
+            ATTACKS[name].cost for name in self.attacks if name in (WORST_CASE, *OUTSIDERS)
+        )
 
     @property
     def image_bytes(self) -> int:
@@ -76,19 +96,29 @@ class Plan:
         return 4 * (1 + curves * len(self.settings.eps)) * len(self.subject.split) * math.prod(self.subject.split.shape)
 
 
-def plan_for(number: int, subject: Subject, settings: SweepSettings, known: Mapping[str, Attack]) -> Plan:
+def plan_for(
+    number: int, subject: Subject, settings: SweepSettings, known: Mapping[str, Attack], in_doubt: bool = False
+) -> Plan:
     right = subject.predictions == subject.split.labels
-    count = min(_PROBED_IMAGES, max(4, _PROBED_VALUES // int(np.prod(subject.split.shape))))
+    count = min(PROBED_IMAGES, max(4, _PROBED_VALUES // int(np.prod(subject.split.shape))))
     probe = (subject.split[right] if right.any() else subject.split).stratified(count, settings.seed)
     device = subject.model.device
     images = first_images(probe, device, count)
     labels = torch.from_numpy(probe.labels[: len(images)]).to(device)
     generator = torch.Generator(device).manual_seed(settings.seed)
+    with private_randomness(settings.seed, device):
+        surrogates = tuple(view_of(one, images, labels) for kind, one in subject.model.relatives if kind == "surrogate")
+    if subject.model.meter:  # the self-checks on gradients would only cost queries
+        diagnosis = replace(Diagnosis.unchecked(subject.model, images, labels), surrogates=surrogates)
+        return Plan(number, subject, diagnosis, settings, known)
     many_steps = ADAPTIVE in settings.attacks or any(
         known[name].converges and known[name].steps for name in settings.attacks
     )
     # The softmax scores are flat only where the model is, which the diagnosis covers.
     scores = {name: subject.scores[name] for name in subject.record.targets if name not in ("max-softmax", *GUIDES)}
     threat = THREATS[settings.norm]
-    diagnosis = diagnose(subject.model, images, labels, threat, settings.eps, generator, scores, many_steps)
-    return Plan(number, subject, diagnosis, settings, known)
+    with private_randomness(settings.seed, device):
+        diagnosis = diagnose(
+            subject.model, images, labels, threat, settings.eps, generator, scores, many_steps, in_doubt
+        )
+    return Plan(number, subject, replace(diagnosis, surrogates=surrogates), settings, known)

@@ -57,6 +57,7 @@ class SingleAttacks:
                 judgement[self.rows] = self.judge(found, region, self.labels)
                 if attack.is_users and eps == settings.eps[-1]:
                     self.counts["outside-the-threat"] += int((~region.contains(found)).sum())
+                    self.counts["far_outside"] += int((region.distance(found) > 2 * eps).sum())
         if not judgement.wrong.all():  # where every image broke all the same, a zero gradient hid nothing
             self.counts["stalled_steps"] += int(tally.zero_gradients) - zero_before
         return judgement

@@ -5,7 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -18,6 +18,7 @@ from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError
 from robust_cusp.evaluation.engine.behaviour import Tryouts, changed_behaviour, take_probes
 from robust_cusp.evaluation.engine.chunk_results import ChunkResult, pack, unpack
+from robust_cusp.evaluation.engine.meters import metered
 from robust_cusp.evaluation.engine.planning import Plan, plan_for
 from robust_cusp.evaluation.engine.sharing import chunk_results
 from robust_cusp.evaluation.engine.sweep_checks import sweep_checks
@@ -26,6 +27,7 @@ from robust_cusp.evaluation.records import DataRecord, ModelRecord, SweepRecord
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.evaluation.saved_images import KEPT_UNASKED, ImageFolder
 from robust_cusp.evaluation.settings import SweepSettings
+from robust_cusp.models.queries import QueryMeter
 from robust_cusp.runtime.context import Runtime
 from robust_cusp.runtime.devices import private_randomness, true_float32
 from robust_cusp.runtime.provenance import provenance
@@ -44,12 +46,14 @@ class Evaluation:
     """Gives a place for the attacked images, from a name for the work."""
 
     def run(self) -> Sweep:
+        with metered(self.candidates, self.settings, self.runtime) as journal:
+            return replace(self, runtime=replace(self.runtime, journal=journal))._run(journal.meters)
+
+    def _run(self, meters: Sequence[QueryMeter | None]) -> Sweep:
         settings, runtime = self.settings, self.runtime
-        with self._subjects() as subjects:
-            plans = []
-            for number, subject in enumerate(subjects):
-                with private_randomness(settings.seed, runtime.device):
-                    plans.append(plan_for(number, subject, settings, {**ATTACKS, **self.own_attacks}))
+        with self._subjects(meters) as subjects:
+            known = {**ATTACKS, **self.own_attacks}
+            plans = [plan_for(number, subject, settings, known) for number, subject in enumerate(subjects)]
             probes = runtime.group.from_main(partial(self._probes, plans))
             models, results, saved = self._swept(plans, hashlib.sha256(probes).hexdigest())
 
@@ -70,7 +74,12 @@ class Evaluation:
 
     def changed_since(self, sweep: Sweep) -> str | None:
         """What the models, scores or user's attacks now do otherwise than in a finished run, if anything."""
-        with self._subjects() as subjects:
+        for loaded in (one.loaded for one in self.candidates if one.loaded.fingerprint is None):
+            return f"{loaded.name} has no weights to recognise it by, and may have"
+        with (
+            metered(self.candidates, self.settings, self.runtime) as journal,
+            self._subjects(journal.meters) as subjects,
+        ):
             return changed_behaviour(subjects, sweep.probes, self._tryouts)
 
     @property
@@ -78,11 +87,14 @@ class Evaluation:
         return Tryouts(list(self.own_attacks.values()), self.settings)
 
     @contextmanager
-    def _subjects(self) -> Iterator[list[Subject]]:
+    def _subjects(self, meters: Sequence[QueryMeter | None]) -> Iterator[list[Subject]]:
         settings, device = self.settings, self.runtime.device
         with true_float32(device), torch.inference_mode(False), ExitStack() as loans:
             with private_randomness(settings.seed, device):
-                subjects = [prepare(one, settings, device, self.runtime.batch_size, loans) for one in self.candidates]
+                subjects = [
+                    prepare(one, settings, self.runtime, meter, loans)
+                    for one, meter in zip(self.candidates, meters, strict=True)
+                ]
             for name in set(settings.scores) - {"all"} - {name for subject in subjects for name in subject.scores}:
                 raise InputError(
                     f"None of these models has the score {name}. CUSP and Dirichlet scores need such a model, and "
@@ -102,7 +114,7 @@ class Evaluation:
         passes = [Counter[str]() for _ in plans]
         while True:
             spent = [plan.subject.model.tally.take() for plan in plans]
-            work = digest_of([probes, [plan.diagnosis.doubted for plan in plans]])[:12]
+            work = digest_of([probes, [(plan.diagnosis.doubted, plan.diagnosis.needs_search) for plan in plans]])[:12]
             results = chunk_results(plans, work, self.runtime, saved := self._room_for_images(plans, work))
             for total, *parts in zip(passes, spent, (result.notes.counts for result in results), strict=True):
                 total.update({way: sum(part[way] for part in parts) for way in _WAYS})
@@ -138,6 +150,8 @@ def _completed(plan: Plan, result: ChunkResult, checks: list[Check], passes: Cou
     record.attacks, record.search_precision = list(plan.attacks), plan.diagnosis.precision
     record.checks = settled([*record.checks, *plan.diagnosis.checks, *checks])
     record.counts, record.evidence = {**result.notes.counts, **passes}, len(result.notes.evidence)
+    if meter := plan.subject.model.meter:
+        record.queries = meter.spent
     return record
 
 

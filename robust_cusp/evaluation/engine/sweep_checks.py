@@ -16,6 +16,7 @@ _AUDITS = {
     "wrong-gradients": "the gradient is zero, or does not match the change that small steps make",
     "misleading-gradients": "a step along the gradient brings far less than it predicts, or "
     "the opposite way does better",
+    "unfaithful-repair": "the real model does not follow the repaired gradient",
     "hidden-classes": "the output for some classes is cut off",
 }
 _SCORE_AUDITS = {
@@ -34,6 +35,9 @@ _COUNTED = {
 def sweep_checks(plan: Plan, result: ChunkResult) -> Iterator[Check]:
     """`result` holds all of one model's chunks."""
     counts = result.notes.counts
+    if plan.subject.model.meter:
+        yield from _from_outside(plan, counts)
+        return
     for check, (name, what) in _COUNTED.items():
         yield Check(check, f"{counts[name]:,} {what}.", cured=True) if counts[name] else Check(check)
     for score, text in result.notes.errors:
@@ -41,7 +45,9 @@ def sweep_checks(plan: Plan, result: ChunkResult) -> Iterator[Check]:
     if "outside-the-threat" in counts:
         outside, eps = counts["outside-the-threat"], format_eps(plan.settings.eps[-1])
         seen = f"{outside:,} images from your attacks lay beyond ε = {eps}, or outside the pixel range."
-        yield Check("outside-the-threat", seen if outside else None, cured=True)
+        # Projected from afar they are mere noise, which matters if no sound attack ran beside them.
+        cured = plan.converges or counts["far_outside"] <= counts["right"] / 2
+        yield Check("outside-the-threat", seen if outside else None, cured)
     yield from _on_survivors(plan, counts)
     yield from _one_step_wins(result.samples)
     if counts["stepped"] and any(plan.known[name].converges and plan.known[name].steps for name in plan.attacks):
@@ -55,6 +61,15 @@ def sweep_checks(plan: Plan, result: ChunkResult) -> Iterator[Check]:
             count, among = counts[f"{score} {check}"], counts[f"{score} audited"]
             seen = f"The score {score} {what} at {count:,} of the {among:,} attacked images that it still flagged."
             yield Check(check, seen if is_notable(count, among) else None, score=score)
+
+
+def _from_outside(plan: Plan, counts: Counter[str]) -> Iterator[Check]:
+    model = plan.subject.model
+    seen = f"It gives only {model.access}, and nothing says that an attacker could not have more."
+    yield Check("undeclared-access", None if plan.settings.access else seen)
+    seen = f"For {counts['no-start']:,} surviving images, no change of any size was seen to alter the answer."
+    yield Check("no-start", seen if is_notable(counts["no-start"], counts["right"]) else None)
+    yield Check("random-outputs", "The model gives different outputs for the same image." if model.is_random else None)
 
 
 def _on_survivors(plan: Plan, counts: Counter[str]) -> Iterator[Check]:

@@ -14,9 +14,11 @@ from robust_cusp.data.preprocessing import Preprocessing
 from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError, first_line, place_of
 from robust_cusp.evaluation.preparation.preflight import first_images
+from robust_cusp.models.answers import Access
 from robust_cusp.models.borrowing import borrowed
 from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.model import Forward, Model, layers_of
+from robust_cusp.models.queries import QueryMeter
 from robust_cusp.models.reading import heads_in
 from robust_cusp.runtime.devices import is_device_fault, private_randomness
 
@@ -24,7 +26,13 @@ _USUAL_SIDES = (224, 32, 28, 64, 96, 128, 256, 299, 384, 227, 160, 192, *range(2
 
 
 def fitted_to(
-    loaded: LoadedModel, split: Split, device: torch.device, batch_size: int | None, loans: ExitStack
+    loaded: LoadedModel,
+    split: Split,
+    device: torch.device,
+    batch_size: int | None,
+    loans: ExitStack,
+    access: Access = "weights",
+    meter: QueryMeter | None = None,
 ) -> tuple[Model, Split, Preprocessing]:
     """The model, on loan until `loans` closes, and the images as it takes them. Grey and RGB are converted if need
     be; sizes never are unless asked."""
@@ -41,9 +49,11 @@ def fitted_to(
                 try:
                     model = Model.of(forward, device, batch_size, as_float32, on_cpu)
                     model = replace(model, one_at_a_time=model.one_at_a_time or singly, fingerprint=fingerprint)
+                    model = replace(model, access=access, meter=meter, labels=max(2, len(split.class_names)))
                     with borrowed(model.module):
                         model = model.with_output(loaded.output, images)
-                    _refuse_memory(model, images, loaded.name)
+                    if meter is None:
+                        _refuse_memory(model, images, loaded.name)
                 except Exception as error:
                     failures.append((error, images, on_cpu))
                     if is_device_fault(error) or isinstance(error, _KeepsState):
@@ -55,7 +65,7 @@ def fitted_to(
     if isinstance(cause, InputError):
         raise cause
     with borrowed(layers_of(forward)), torch.no_grad():
-        cure = _cure(forward, images.cpu())
+        cure = "Check --resize and --crop." if meter else _cure(forward, images.cpu())
     raise InputError(
         f"On images of shape {tuple(images.shape[1:])} (preprocessing: {loaded.preprocessing.describe()}) the model "
         f"{loaded.name!r} raised {first_line(cause)}{place_of(cause)}. {cure}"

@@ -1,8 +1,8 @@
 """A model made ready for a sweep: checked, with its images, its scores and their alarm thresholds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -19,15 +19,18 @@ from robust_cusp.errors import InputError
 from robust_cusp.evaluation.metrics import FALSE_ALARM_RATE, alarm_threshold, share
 from robust_cusp.evaluation.preparation import preflight
 from robust_cusp.evaluation.preparation.input_form import fitted_to
+from robust_cusp.evaluation.preparation.relatives import relatives_of
 from robust_cusp.evaluation.preparation.suspects import Trial, require_one_head, require_sound_accuracy
 from robust_cusp.evaluation.records import ModelRecord
 from robust_cusp.evaluation.settings import SweepSettings
 from robust_cusp.models.answers import NO_ANSWER
-from robust_cusp.models.inspection import inspected
+from robust_cusp.models.inspection import gives_labels, inspected, inspected_from_outside
 from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.model import Model
 from robust_cusp.models.output import Score
+from robust_cusp.models.queries import QueryMeter
 from robust_cusp.models.reading import NAMED_LOGITS, heads_in
+from robust_cusp.runtime.context import Runtime
 from robust_cusp.scores.catalogue import Catalogue
 from robust_cusp.scores.direct import direct_scores
 from robust_cusp.scores.own import own_score
@@ -47,6 +50,7 @@ class Candidate:
     own_scores: Mapping[str, Score] = field(default_factory=dict)
     classes_named: bool = False
     just_trained: bool = False
+    surrogates: Sequence[LoadedModel] = ()
 
 
 @dataclass(frozen=True)
@@ -75,12 +79,12 @@ class Subject:
         return torch.from_numpy(images).to(device), torch.from_numpy(self.predictions[rows]).to(device)
 
 
-def scored(judge: Judge, split: Split) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+def scored(judge: Judge, split: Split, may_abstain: bool = False) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Predictions and scores for clean images, a chunk at a time."""
     device, predictions, scores = judge.model.device, [], []
     for part in split.chunks():
         judgement = judge.read(torch.from_numpy(part.images()).to(device), torch.from_numpy(part.labels).to(device))
-        for position in part.positions[(judgement.prediction == NO_ANSWER).cpu().numpy()]:
+        for position in part.positions[(judgement.prediction == NO_ANSWER).cpu().numpy() & (not may_abstain)]:
             raise InputError(f"The model returns NaN on clean image {position}. Check its weights and that image.")
         predictions.append(judgement.prediction.cpu().numpy())
         scores.append({name: values.cpu().numpy() for name, values in judgement.scores.items()})
@@ -88,13 +92,18 @@ def scored(judge: Judge, split: Split) -> tuple[np.ndarray, dict[str, np.ndarray
 
 
 def prepare(
-    candidate: Candidate, settings: SweepSettings, device: torch.device, batch_size: int | None, loans: ExitStack
+    candidate: Candidate, settings: SweepSettings, runtime: Runtime, meter: QueryMeter | None, loans: ExitStack
 ) -> Subject:
     """The model is the user's own object. It is as they left it once `loans` has closed."""
-    loaded = candidate.loaded
+    loaded, device, access = candidate.loaded, runtime.device, settings.access_to(candidate.loaded.access)
     had_dropout = not getattr(loaded.module, "training", False) and _drops_out(loaded.module)
-    model, whole, steps = fitted_to(loaded, candidate.dataset.test, device, batch_size, loans)
-    model, sample = inspected(model, preflight.first_images(whole, device), loaded.name)
+    model, whole, steps = fitted_to(loaded, candidate.dataset.test, device, runtime.batch_size, loans, access, meter)
+    if meter:
+        model, sample = inspected_from_outside(model, preflight.first_images(whole, device, 2), loaded.name)
+        if settings.access not in (None, model.access):
+            raise InputError(f"The model {loaded.name!r} gives only labels. Declare that with --access labels.")
+    else:
+        model, sample = inspected(model, preflight.first_images(whole, device), loaded.name)
     whole = preflight.with_model_classes(
         whole, candidate.dataset, loaded, sample.logits.shape[1], candidate.classes_named
     )
@@ -102,6 +111,8 @@ def prepare(
     chosen = np.isin(whole.positions, candidate.dataset.test.stratified(settings.samples, settings.seed).positions)
     split = whole[chosen]
 
+    model = replace(model, relatives=tuple(relatives_of(loaded, candidate.surrogates, model, split, loans)))
+    candidate = replace(candidate, seen=None) if meter else candidate  # or its validation images would cost queries
     validation = candidate.seen.validation if candidate.seen else None
     catalogue = Catalogue(model, sample, candidate.seen.train if candidate.seen else None, seed=settings.seed)
     if validation and "cusp-cnn" in settings.scores and sample.surrogate is not None:
@@ -118,11 +129,11 @@ def prepare(
             f"for 5% false alarms. {cure}, or leave the gate out."
         )
     judge = Judge(model, scores)
-    predictions, clean_scores = scored(judge, split)
+    predictions, clean_scores = scored(judge, split, gives_labels(model, sample))
     trial = Trial(loaded, model, split, steps, candidate.dataset.test)
     notes, outputs = list(loaded.notes), list(heads_in(sample.raw, len(sample.logits)))
     if len(outputs) > 1:
-        if loaded.output is None and model.output not in NAMED_LOGITS:
+        if loaded.output is None and model.output not in NAMED_LOGITS and not meter:
             require_one_head(trial, predictions)
         notes.append(f"Of its outputs {', '.join(outputs[:8])}, the logits are read from {model.output}.")
     if not candidate.just_trained or settings.min_clean_accuracy is not None:
@@ -137,7 +148,7 @@ def prepare(
     thresholds, floors = _alarm_levels(
         clean_scores, scored(judge, validation)[1] if validation else None, settings.seed
     )
-    aimed_at = targets if ADAPTIVE in settings.attacks else []
+    aimed_at = targets if ADAPTIVE in settings.attacks and not meter else []
     checks = [
         check
         for name in aimed_at
@@ -168,6 +179,7 @@ def prepare(
         training=loaded.training,
         ce_tcp_errors=ce_tcp_errors,
         checks=checks,
+        access=model.access,
     )
     return Subject(loaded.name, model, split, scores, predictions, clean_scores, thresholds, floors, record)
 

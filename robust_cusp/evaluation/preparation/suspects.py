@@ -75,7 +75,7 @@ def require_sound_accuracy(trial: Trial, predictions: np.ndarray, limit: float |
     lowest = well_above(chance) if limit is None else limit
     constant = limit is None and len(split) >= 20 and len(set(predictions)) == 1 < len(set(split.labels))
     # A model that lacks its normalisation can stay well above chance. Ours bring their own.
-    suspicious = limit is None and accuracy < 1 - _TELLING_GAIN and trial.loaded.training is None
+    suspicious = limit is None and accuracy < 1 - _TELLING_GAIN and not (trial.loaded.training or trial.model.meter)
     hint = _what_helps(trial, predictions) if suspicious or accuracy < lowest else None
     if accuracy < lowest or constant or hint:
         loaded = trial.loaded

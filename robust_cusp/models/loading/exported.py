@@ -3,6 +3,7 @@
 import logging
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -28,11 +29,15 @@ class AnyBatchSize(nn.Module):
         self.program = self._module_on(device)
 
     def forward(self, images: Tensor) -> object:
-        def run(batch: Tensor) -> object:
-            padding = batch[:1].expand(max(0, self.fewest - len(batch)), -1, -1, -1)
-            return tree_map(lambda rows: rows[: len(batch)], self.program(torch.cat([batch, padding])))
+        return in_allowed_batches(self.program, images, self.fewest, self.most)
 
-        return tree_map(lambda *parts: torch.cat(parts), *(run(batch) for batch in images.split(self.most)))
+
+def in_allowed_batches(forward: Callable[[Tensor], object], images: Tensor, fewest: int, most: float) -> object:
+    def run(batch: Tensor) -> object:
+        padding = batch[:1].expand(max(0, fewest - len(batch)), *batch.shape[1:])
+        return tree_map(lambda rows: rows[: len(batch)], forward(torch.cat([batch, padding])))
+
+    return tree_map(lambda *parts: torch.cat(parts), *map(run, images.split(int(min(most, len(images))))))
 
 
 def _require_trust(path: Path, trusted: bool) -> None:

@@ -10,10 +10,13 @@ from typing import Any, Literal
 from torch import nn
 
 from robust_cusp.errors import InputError, first_line
+from robust_cusp.models.loading.callables import Service
 from robust_cusp.models.loading.checkpoints import is_torchscript
 from robust_cusp.models.loading.exported import load_exported, load_torchscript
 from robust_cusp.models.loading.hubs import load_from_hub
+from robust_cusp.models.loading.hugging_face import load_hugging_face
 from robust_cusp.models.loading.loaded import LoadedModel
+from robust_cusp.models.loading.onnx_files import load_onnx
 from robust_cusp.models.loading.user_code import import_function
 from robust_cusp.models.loading.weights import Weights, load_weights, read_weights, weights_note
 from robust_cusp.models.networks.network import Network
@@ -68,7 +71,10 @@ def _built(source: Source) -> LoadedModel:
     except Exception as error:
         raise InputError(f"Calling {spec} failed ({first_line(error)}). It must work with no arguments.") from error
     if not isinstance(module, nn.Module):
-        raise InputError(f"{spec} returned a {type(module).__name__}. It must return a torch.nn.Module.")
+        if not callable(module) or weights:
+            wanted = "for --weights" if weights else "or a function from images to scores or labels"
+            raise InputError(f"{spec} returned a {type(module).__name__}. It must return a torch.nn.Module, {wanted}.")
+        return LoadedModel(spec.rpartition(":")[2], spec, Service(module), code_sha256=code_hash, access="scores")
     return _with_weights(LoadedModel(spec.rpartition(":")[2], spec, module, code_sha256=code_hash), weights)
 
 
@@ -87,18 +93,37 @@ def _saved(source: Source) -> LoadedModel:
 def _in_memory(source: Source) -> LoadedModel:
     if isinstance(source.spec, Network):
         return LoadedModel.from_network("model", "trained by robust-cusp", source.spec)
-    return LoadedModel("model", type(source.spec).__name__, source.spec)
+    if isinstance(source.spec, nn.Module):
+        return LoadedModel("model", type(source.spec).__name__, source.spec)
+    return LoadedModel("model", "a function", Service(source.spec), access="scores")
 
 
 # The first that matches decides.
 FORMATS = [
+    Format(
+        "a Hugging Face folder",
+        lambda source: (source.path / "config.json").is_file(),
+        lambda source: load_hugging_face(str(source.path.resolve()), source.spec),
+        origin="hub",
+    ),
     Format("a saved model folder", lambda source: source.path.is_dir(), _saved, origin="ours"),
     Format(
         "an exported .pt2",
         lambda source: source.path.suffix.lower() == ".pt2" and source.path.is_file(),
         partial(_program, load_exported),
     ),
+    Format(
+        "an .onnx file",
+        lambda source: source.path.suffix.lower() == ".onnx" and source.path.is_file(),
+        lambda source: load_onnx(source.path),
+    ),
     Format("TorchScript", lambda source: is_torchscript(source.path), partial(_program, load_torchscript)),
+    Format(
+        "hf:NAME",
+        lambda source: source.spec.startswith("hf:"),
+        lambda source: load_hugging_face(source.spec.removeprefix("hf:"), source.spec),
+        origin="hub",
+    ),
     Format("timm:NAME", lambda source: source.spec.startswith("timm:"), _from_hub, True, "hub"),
     Format("torchvision:NAME", lambda source: source.spec.startswith("torchvision:"), _from_hub, True, "hub"),
     Format(
@@ -111,10 +136,14 @@ FORMATS = [
 
 
 def format_of(spec: Any) -> Format:
-    if isinstance(spec, nn.Module):
-        return Format("a module", bool, _in_memory, origin="ours" if isinstance(spec, Network) else "user")
+    if callable(spec):
+        return Format(
+            "a module or a function", bool, _in_memory, origin="ours" if isinstance(spec, Network) else "user"
+        )
     if not isinstance(spec, str):
-        raise InputError("The model must be a torch.nn.Module, anything that --model takes, or a dict of them by name.")
+        raise InputError(
+            "The model must be a torch.nn.Module, a function, anything that --model takes, or a dict of them by name."
+        )
     source = Source(spec)
     if found := next((known for known in FORMATS if known.matches(source)), None):
         return found

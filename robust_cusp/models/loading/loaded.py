@@ -8,6 +8,7 @@ from torch import nn
 
 from robust_cusp.data.preprocessing import Preprocessing
 from robust_cusp.errors import InputError
+from robust_cusp.models.answers import Access
 from robust_cusp.models.loading.exported import AnyBatchSize
 from robust_cusp.models.model import Forward, layers_of
 from robust_cusp.models.networks.heads import Normalise, SwapRedAndBlue
@@ -32,6 +33,12 @@ class LoadedModel:
     output: str | None = None
     notes: tuple[str, ...] = ()
     """What loading it decided, for the report."""
+    access: Access = "weights"
+    """The most that its form allows. A function may turn out to give labels only."""
+    checksum: str | None = None
+    """Of its weights, if it is no module."""
+    twin: tuple[str, nn.Module] | None = None
+    """For one that runs outside torch: how a module differs from it, and that module."""
 
     def __post_init__(self) -> None:
         if bool(self.mean) != bool(self.std):
@@ -55,7 +62,7 @@ class LoadedModel:
 
     @cached_property
     def fingerprint(self) -> str | None:
-        return weights_hash(self.forward) if isinstance(self.forward, nn.Module) else None
+        return weights_hash(self.forward) if isinstance(self.forward, nn.Module) else self.checksum
 
     def on_pixels(self, device: torch.device) -> Forward:
         """The model with its normalisation inside, so that epsilon is measured in pixels."""

@@ -16,8 +16,6 @@ from robust_cusp.models.output import Output
 from robust_cusp.models.views.convolutions import convolutions_to_bf16, replace_layer, use_winograd
 from robust_cusp.runtime.devices import has_native_bf16
 
-_SMALLEST_SCALE = 1e-3
-
 
 def fast_copies(module: nn.Module, images: Tensor) -> Iterator[tuple[str, Callable[[], Forward]]]:
     """Ways to build one, by name, fastest first. Each may fail or mislead on a given model, so the caller probes it."""

@@ -3,15 +3,17 @@
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from robust_cusp.errors import first_line
-from robust_cusp.models.model import Forward, Model
+from robust_cusp.models.model import Forward, Model, averaged
 from robust_cusp.models.output import Output
 from robust_cusp.models.views.backward import WAYS, Backward
-from robust_cusp.models.views.rewrites import Rewrites
+from robust_cusp.models.views.repairs.repair import Repair
+from robust_cusp.models.views.soft_relu import SoftRelus
 from robust_cusp.runtime.devices import is_device_fault
 
 TYPICAL_SPREAD = 8.0
@@ -29,7 +31,7 @@ class View:
     noise: float = 0.0
     """How far a margin must pass zero, as a share of the spread, before the judge is sure to agree."""
     draws: int = 1
-    through_rounding: bool = False
+    repair: Repair | None = None
     inside_box: bool = False
     """Take gradients a hair inside [0, 1]: a model that clamps its input has none at black and white pixels."""
     softness: float = 0.0
@@ -42,19 +44,24 @@ class View:
     def scale_free(self) -> "View":
         return replace(self, temperature=self.spread / TYPICAL_SPREAD)
 
+    def unaligned(self) -> "View":
+        """With a repair's own values, even where the real model decides otherwise."""
+        return replace(self, repair=self.repair and replace(self.repair, aligned=False))
+
+    def as_differentiated(self) -> "View":
+        """The function of which this view gives the true gradient."""
+        return replace(self, repair=self.repair and replace(self.repair, aligned=False, smooth=True))
+
     def __call__(self, images: Tensor) -> Output:
-        images = images if self.model.access == "weights" else images.detach()
-        rewritten = images.requires_grad and (self.through_rounding or self.softness > 0)
+        images = images if self.model.takes_gradients or self.repair else images.detach()
         if self.inside_box and images.requires_grad:
             images = images + (images.clamp(_INSET, 1 - _INSET) - images).detach()
         # The probe vouches for a fast copy's true gradients only, and its ReLUs may see other scales.
         fast_copy = None if self.softness else self.fast_copy
-        with Rewrites(self.through_rounding, self.softness) if rewritten else nullcontext(), self.backward.recording():
-            if self.draws > 1:
-                output = replace(self.model.averaged(images, self.draws, fast_copy), assumed=None)
-            else:
-                output = self.model(images, fast_copy)
-        return output
+        run = partial(self.repair, self.model) if self.repair else partial(self.model, forward=fast_copy)
+        softened = SoftRelus(self.softness) if self.softness and images.requires_grad else nullcontext()
+        with softened, self.backward.recording():
+            return replace(averaged(run, images, self.draws), assumed=None) if self.draws > 1 else run(images)
 
     def climbed(self, output: Output) -> Tensor:
         """The values that attacks climb."""

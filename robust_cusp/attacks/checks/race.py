@@ -1,0 +1,122 @@
+"""Racing the repairs of a model's gradient against each other, and against the gradient as it is."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from robust_cusp.attacks.objectives import cross_entropy, leads
+from robust_cusp.models.logits import typical_spread
+from robust_cusp.models.model import Model
+from robust_cusp.models.networks.network import Network
+from robust_cusp.models.views.repairs.causes import Cause
+from robust_cusp.models.views.repairs.relative import Relative
+from robust_cusp.models.views.repairs.repair import Repair
+from robust_cusp.models.views.repairs.replayed import looks_plain, replayed_repairs
+from robust_cusp.models.views.view import View
+from robust_cusp.runtime.devices import is_device_fault, private_randomness
+from robust_cusp.threats.linf import LinfBall
+from robust_cusp.threats.region import unit
+
+_RACED_IMAGES, _COMPARED_IMAGES = 16, 4
+_FIRST_RADIUS, _GROWTH, _LAPS = 0.15 / 255, 1.3, 30
+# In laps: how much better a bolder view must be to go ahead of a more cautious one, and how far behind one is dropped.
+_CLEARLY, _OUT_OF_THE_RUNNING = 0.4, 2.5
+_MOST_KEPT = 4
+_SAME_DIRECTION, _SAME_VALUES = 0.999, 0.01
+
+
+@contextmanager
+def unless_it_fails() -> Iterator[None]:
+    """A repair can only cost time, so one that does not suit the model is dropped."""
+    try:
+        yield
+    except Exception as error:
+        if is_device_fault(error):
+            raise
+
+
+def raced(plain: View, images: Tensor, labels: Tensor, in_doubt: bool) -> list[View]:
+    """The views worth attacking through, the best first. If `plain` is `in_doubt`, it has to win outright."""
+    views, marks = [], [] if in_doubt else [_marks(plain, images, labels)]
+    for repair in _candidates(plain, images, labels):
+        with unless_it_fails():
+            view = replace(plain, repair=repair, temperature=1.0)
+            view = replace(view, spread=typical_spread(view.unaligned().logits(images))).scale_free()
+            plain.model.take_backward_errors()
+            own = _marks(view, images, labels)
+            works = own[0].any() and not plain.model.take_backward_errors() and causes_of(view, images)
+            if works and not any(_alike(own, other) for other in marks):
+                views.append(view)
+                marks.append(own)
+    if not views:
+        return [plain]
+    views.insert(len(views) if in_doubt else 0, plain)
+    rows = torch.linspace(0, len(images) - 1, min(len(images), _RACED_IMAGES)).long()
+    laps: list[float] = []
+    for view in sorted(views, key=lambda view: view is plain):
+        laps.append(_mean_laps(view, images[rows], labels[rows], min(laps, default=_LAPS) + _OUT_OF_THE_RUNNING))
+    laps.insert(0 if views[0] is plain else len(laps), laps.pop())
+    plain.model.take_backward_errors()
+    best = next(number for number, own in enumerate(laps) if own <= min(laps) + _CLEARLY)
+    others = sorted((own, number) for number, own in enumerate(laps) if number != best)
+    kept = [number for own, number in others if own < min(min(laps) + _OUT_OF_THE_RUNNING, _LAPS)]
+    return [views[number] for number in (best, *kept)][:_MOST_KEPT] if min(laps) < _LAPS else [plain]
+
+
+def has_repairs(view: View, images: Tensor, labels: Tensor) -> bool:
+    return bool(_candidates(view, images, labels))
+
+
+def causes_of(view: View, images: Tensor) -> frozenset[Cause]:
+    if view.repair is None:
+        return frozenset()
+    with torch.enable_grad():
+        few = images[: 1 if view.model.one_at_a_time else 2].detach().requires_grad_()
+        return view.repair.guided(view.model, few, located=True)[1]
+
+
+def _candidates(plain: View, images: Tensor, labels: Tensor) -> list[Repair]:
+    model, repairs = plain.model, list[Repair]()
+    with unless_it_fails():
+        if model.module is model.forward and not isinstance(model.module, Network):
+            repairs += [] if looks_plain(model, images) else replayed_repairs(model, images)
+    return repairs + [Relative(view_of(relative, images, labels), kind) for kind, relative in model.relatives]
+
+
+def view_of(relative: Model, images: Tensor, labels: Tensor) -> View:
+    """With its own gradient repaired, if need be."""
+    view = View(relative, spread=typical_spread(View(relative).logits(images))).scale_free()
+    return raced(view, images, labels, in_doubt=False)[0].unaligned()
+
+
+def _marks(view: View, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Its gradients and leads on a few noisy images, without their scale."""
+    images, labels, view = images[:_COMPARED_IMAGES], labels[:_COMPARED_IMAGES], view.unaligned().scale_free()
+    with private_randomness(0, images.device):
+        images = (images + torch.randn_like(images) / 255).clamp(0, 1)
+        gradient = cross_entropy(view, labels).with_gradient(images)[1]
+        return unit(gradient), leads(view.logits(images), labels).nan_to_num(0, 0, 0).clamp(-100, 100)
+
+
+def _alike(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> bool:
+    cosines = (first[0] * second[0]).sum(dim=(1, 2, 3))
+    return bool((cosines > _SAME_DIRECTION).all()) and torch.allclose(first[1], second[1], atol=_SAME_VALUES)
+
+
+def _mean_laps(view: View, images: Tensor, labels: Tensor, given_up_at: float) -> float:
+    """Epsilon grows with each step until the real model is wrong. So the race is close at any robustness."""
+    objective, total = cross_entropy(view.scale_free(), labels), 0.0
+    count, point, momentum = len(images), images, torch.zeros_like(images)
+    for lap in range(_LAPS):
+        reading, gradient = objective.with_gradient(point)
+        right = ~reading.success
+        total += int(right.sum()) / count
+        if not right.any() or total >= given_up_at:
+            break
+        images, objective, momentum = images[right], objective[right], (0.5 * momentum + unit(gradient))[right]
+        region = LinfBall.around(images, min(1.0, _FIRST_RADIUS * _GROWTH**lap))
+        point = region.project(region.moved(point[right], momentum, region.eps))
+    return total

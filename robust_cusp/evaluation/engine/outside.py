@@ -1,0 +1,48 @@
+"""Attacking a chunk from outside: as a black box's worst case, or to show what an outsider can do."""
+
+from dataclasses import replace
+
+import torch
+
+from robust_cusp.attacks.black_box.oracle import Oracle
+from robust_cusp.attacks.black_box.search import Goal, Scheduler
+from robust_cusp.attacks.judge import Judge
+from robust_cusp.attacks.registry import ATTACKS, REPLAY
+from robust_cusp.evaluation.engine.planning import Plan
+from robust_cusp.evaluation.preparation.preflight import first_images
+from robust_cusp.runtime.progress import Advance
+
+_DONORS = 64
+
+
+def search_from_outside(
+    plan: Plan, name: str, goals: list[Goal], rows: slice, generator: torch.Generator, advance: Advance
+) -> Scheduler:
+    subject, settings, count = plan.subject, plan.settings, rows.stop - rows.start
+    model, later, reserve = subject.model, len(subject.split) - rows.stop, 0
+    if model.meter:
+        # For each image: the evidence, the other attacks' results, and the other models' attacked images.
+        afterwards = settings.review + len(settings.eps) * (len(plan.singles) + min(plan.rivals, 1) * 2)
+        share = model.meter.left * count // (count + later)
+        allowance = max(0, share - min(count * afterwards * model.judged_draws, share // 2))
+        allowance //= 1 + any(attack.name != REPLAY for attack in plan.singles)
+        reserve = (model.meter.left - allowance) // 2
+    else:
+        model, allowance = replace(model, access=ATTACKS[name].access), (settings.query_limit - 1) * count
+    oracle = Oracle(
+        model,
+        max(allowance, 1),
+        plan.journal,
+        f"{plan.work}-answers-{plan.number}-{name}-{rows.start}",
+        reserve,
+        advance,
+    )
+    # One chunk of sorted data holds a single class.
+    donors = subject.split.stratified(_DONORS, settings.seed)
+    images = first_images(donors, model.device, _DONORS)
+    answers = subject.predictions[subject.split.positions.searchsorted(donors.positions[: len(images)])]
+    known = images, torch.from_numpy(answers).to(model.device)
+    scheduler = Scheduler(oracle, Judge(subject.model, subject.scores), goals, known, generator)
+    scheduler.run(plan.diagnosis.surrogates)
+    advance(1 - oracle.used / oracle.allowance)
+    return scheduler

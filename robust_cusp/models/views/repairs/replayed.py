@@ -1,0 +1,97 @@
+"""Repairs that record a model's pass and replay it."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from robust_cusp.models.model import Model
+from robust_cusp.models.output import Output
+from robust_cusp.models.views.repairs.causes import Cause
+from robust_cusp.models.views.repairs.readout import feature_step, fitted_readout
+from robust_cusp.models.views.repairs.repair import Repair
+from robust_cusp.models.views.repairs.replay import Mends, Replay, Shadow, straight_through
+from robust_cusp.models.views.repairs.tape import Tape, key_of, recorded
+from robust_cusp.models.views.repairs.taps import Heads, Neighbours, Tap, width
+
+
+@dataclass(frozen=True)
+class Replayed(Repair):
+    tap: Tap | None
+    """What is climbed in place of the output, if it can be found."""
+    mends: Mends = field(default_factory=Mends)
+    splits_batches = True
+
+    def guided(self, model: Model, images: Tensor, located: bool = False) -> tuple[Output, frozenset[Cause]]:
+        needs_gradient = images.requires_grad and torch.is_grad_enabled()
+        if not (self.tap or needs_gradient or self.smooth):
+            return model(images), frozenset()
+        output, tape = recorded(partial(model, images.detach()), [images], located)
+        if not (needs_gradient or self.smooth):
+            tapped = self._tapped(tape, output, None)
+            return replace(output, evidence=tapped.tensor if tapped else output.evidence), frozenset()
+
+        model.tally.forward += len(images)
+        with torch.enable_grad():
+            root = images if needs_gradient else images.detach().requires_grad_()
+            replay = Replay(tape, [root], self.mends, self.smooth)
+            climbed, causes = (
+                self._tapped(tape, output, replay) or replay.final(output.ranking) or Shadow(output.ranking)
+            )
+            if not needs_gradient:
+                return replace(output, evidence=climbed.detach()), causes
+
+            def with_gradient(real: Tensor) -> Tensor:
+                shadow = replay.final(real) if real.is_floating_point() else None
+                return straight_through(real.detach(), shadow.tensor) if shadow else real.detach()
+
+            mended = output.map_all(with_gradient)
+            logits = mended.logits if mended.logits.requires_grad else straight_through(output.logits, climbed)
+        return replace(mended, logits=logits, evidence=climbed, images=images), causes
+
+    def _tapped(self, tape: Tape, output: Output, replay: Replay | None) -> Shadow | None:
+        if not (self.tap and (numbers := self.tap.steps(tape, *output.logits.shape))):
+            return None
+        results, causes = [], frozenset[Cause]()
+        for number in numbers:
+            value = tape.steps[number].results[0]
+            if replay:
+                replay.run(number + 1)
+            shadow = (replay and replay.shadow_of(value)) or Shadow(value.as_float())
+            results.append(shadow.tensor.to(output.logits.device, copy=True))
+            causes |= shadow.causes
+        if len(numbers) > 1 or value.key != key_of(output.ranking) or tape.last_write.get(value.storage, 0) > number:
+            causes |= {Cause(self.tap.cause, next((step.place for step in tape.steps[number + 1 :] if step.place), ""))}
+        logits = self.tap.logits(results, tape, output, self.smooth)
+        return None if logits is None else Shadow(logits, causes)
+
+
+def looks_plain(model: Model, images: Tensor) -> bool:
+    """Whether its pass holds nothing that any repair would change."""
+    boldest = Replayed(heads := Heads(), Mends(ripples=True, thresholds=True, bypass=True))
+    with torch.enable_grad():
+        output, causes = boldest.guided(model, images[: 1 if model.one_at_a_time else 2].detach().requires_grad_())
+    return not causes and output.ranking.requires_grad and heads.signs == {1: [1]}
+
+
+def replayed_repairs(model: Model, images: Tensor) -> list[Repair]:
+    """The most cautious first. Each is fitted on the first images that it is given."""
+    few = images[: 1 if model.one_at_a_time else len(images)]
+    output, tape = recorded(partial(model, few), [few])
+    found = (tap for tap in (Heads(), Neighbours()) if Replayed(tap)._tapped(tape, output, None))
+    tap: Tap | None = next(found, None)
+    if tap is None and (number := feature_step(tape, *output.logits.shape)) is not None:
+        tap = fitted_readout(model, images, width(tape.steps[number].results[0]))
+    repairs = [
+        Replayed(tap),
+        Replayed(None),
+        Replayed(tap, Mends(ripples=True)),
+        Replayed(tap, Mends(ripples=True), smooth=True),
+        Replayed(Heads(slice(1)), Mends(ripples=True)),
+        Replayed(Heads(slice(-1, None)), Mends(ripples=True)),
+        Replayed(tap, Mends(ripples=True, thresholds=True)),
+        Replayed(tap, Mends(ripples=True, bypass=True)),
+        Replayed(tap, Mends(ripples=True, bypass=True), smooth=True),
+    ]
+    return [*repairs] if isinstance(tap, Heads) else [repairs[1], repairs[0], *repairs[2:]]
