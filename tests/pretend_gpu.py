@@ -57,9 +57,10 @@ class PretendGpu(TorchFunctionMode):
         placed, target = any(map(is_placed, given)), kwargs.get("device")
         self.waits += placed and name in WAITS
         if name == "to":
+            copy = kwargs.pop("copy", False)
             target, dtype, _, layout = torch._C._nn._parse_to(*args[1:], **kwargs)
             target = (self.device if is_placed(args[1]) else CPU) if tensors(args[1:]) else target
-            args, kwargs = args[:1], {"dtype": dtype, "memory_format": layout or torch.preserve_format}
+            args, kwargs = args[:1], {"dtype": dtype, "copy": copy, "memory_format": layout or torch.preserve_format}
             placed = is_placed(args[0])
         elif name == "cpu":
             target = CPU

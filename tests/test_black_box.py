@@ -44,11 +44,13 @@ class Counted:
 def test_the_search_comes_close_to_the_closed_form_within_its_limit(answer, norm):
     toy = linear(classes=3, count=30)
     service = Counted(toy[0], answer)
-    result = robust_cusp.sweep(service, toy[1:], EPS[norm], norm=norm, queries=1000)
-    assert 25_000 < service.queries == result.record["models"][0]["queries"] <= 30_000
+    result = robust_cusp.sweep(service, toy[1:], EPS[norm], norm=norm, queries=2000)
+    assert 50_000 < service.queries == result.record["models"][0]["queries"] <= 60_000
     for eps in EPS[norm]:
         standing, lead = right(result, "worst-case", eps), worst_lead(*toy, eps, norm)
-        assert standing[lead < -0.01].all() and standing[lead > 0].sum() <= 1 < (lead > 0).sum() - 3
+        # Only the last twentieth of what an attack can gain is beyond so few queries.
+        breakable = lead > (lead - worst_lead(*toy, 0)) / 20
+        assert standing[lead < -0.01].all() and not standing[breakable].any() and breakable.sum() > 5
     assert result.verdict == "inconclusive" and doubts(result) == {"undeclared-access"}
 
 

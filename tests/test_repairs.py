@@ -161,7 +161,8 @@ def test_repairs_keep_to_the_device():
     model = nn.Sequential(Apply(lambda x: (x.detach() * 255 + 0.5).byte() / 255), toy[0], Apply(one_hot))
     with pretend_gpu("cuda:0") as gpu:
         result = gated(model, toy, eps=EPS, device="cuda:0")
-    assert gpu.errors == [] and result.passed and check_of(result, "repaired-gradient")["cured"]
+    assert gpu.errors == [] and result.passed, repr(result)
+    assert check_of(result, "repaired-gradient")["cured"]
 
 
 @pytest.mark.parametrize("name", ["detached term", "all in NumPy"])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from robust_cusp.attacks.black_box.oracle import Oracle, Questions
 from robust_cusp.attacks.black_box.square import square
-from robust_cusp.attacks.black_box.transfer import attempts, transferred
+from robust_cusp.attacks.black_box.transfer import attempts, jittered, transferred
 from robust_cusp.attacks.black_box.walk import HALVINGS, PROBES, Walk
 from robust_cusp.attacks.breaks import BreakRecord
 from robust_cusp.attacks.judge import Judge
@@ -22,6 +22,7 @@ from robust_cusp.threats.registry import THREATS
 # Shares of the allowance, and the most queries for an image.
 _FIRST_SQUARE, _LAST_SQUARE, _SQUARE_QUERIES, _LAST_SQUARE_QUERIES = 0.2, 0.15, 300, 3000
 _STARTS, _MOST_STARTS = 5, 40
+_FEW_EPSILONS, _JITTERS = 4, 200
 # How many rounds of the walk each kind of first direction is worth.
 _TRUST_IN_IMAGES, _TRUST_IN_ATTACKS = 10.0, 30.0
 _WORTH_A_TRY, _NEAR = 1.15, 0.05
@@ -134,16 +135,28 @@ class Scheduler:
             self._try_directions(kept)
 
     def _transfer(self, surrogates: Sequence[View]) -> None:
+        closest, lead = self.walk.region.centre.clone(), torch.full_like(self.walk.radius, -torch.inf)
         for number, attempt in enumerate(attempts(surrogates)):
-            while len(rows := self._affordable(self.everyone[self.first.open], 2)):
-                region = self._frontier(rows)
-                images = transferred(surrogates, attempt, region, self.labels[rows], self.generator)
-                broke = self._offer(self.first, rows, images, region, "surrogate")
-                if number < len(surrogates):
-                    going_on = self._wanted()[rows]
-                    self._start_from(rows[going_on], images[going_on], _TRUST_IN_ATTACKS)
-                if number < len(surrogates) or not broke:
-                    break
+            rows = self.everyone[self.first.open]
+            while len(rows := self._affordable(rows, 2)):
+                region, levels = self._frontier(rows), self.first.breaks.level[rows]
+                images, reached = transferred(surrogates, attempt, region, self.labels[rows], self.generator)
+                self._offer(self.first, rows, images, region, "surrogate")
+                closest[rows] = images.where(per_image(reached > lead[rows]), closest[rows])
+                broken = self.first.breaks.level[rows] < levels
+                lead[rows] = lead[rows].maximum(reached).where(~broken, -torch.inf)
+                if number < len(surrogates) and len(self.first.breaks.grid) > _FEW_EPSILONS:  # to skip most of them
+                    self._start_from(rows[broken], images[broken], _TRUST_IN_ATTACKS)
+                rows = rows[broken & self.first.open[rows]]
+        rows = self.everyone[self.first.open & lead.isfinite()]
+        rows = rows[lead[rows].abs().argsort(stable=True)]
+        near, levels = rows[: -(-len(rows) // 4)], self.first.breaks.level.clone()
+        for _ in range(min(_JITTERS, self.oracle.left // (2 * len(near) + 1))):
+            if len(near := near[self.first.breaks.level[near] == levels[near]]):
+                region = self._frontier(near)
+                self._offer(self.first, near, jittered(closest[near], region, self.generator), region, "surrogate")
+        rows = rows[self._wanted()[rows]]
+        self._start_from(rows, closest[rows], _TRUST_IN_ATTACKS)
 
     def _square(self, share: float, most: int, polish: bool = False) -> None:
         rows = self.everyone[self.first.open]

@@ -14,6 +14,7 @@ from robust_cusp.models.views.view import View
 from robust_cusp.threats.region import Region
 
 _STEPS, _RIVALS = 20, 9
+_JITTERED_SHARE = 0.005
 _DEEP_MARGIN = 2.0
 """In logit spreads. An image that only just crosses one model's boundary seldom crosses another's."""
 Attempt = tuple[int | None, float, int]
@@ -27,7 +28,8 @@ def attempts(surrogates: Sequence[View]) -> list[Attempt]:
 
 def transferred(
     surrogates: Sequence[View], attempt: Attempt, region: Region, labels: Tensor, generator: torch.Generator
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
+    """The attacked images, and their lead on the surrogate."""
     rank, softness, number = attempt
     view = replace(surrogates[number].scale_free(), noise=_DEEP_MARGIN)
     if rank is None:
@@ -36,4 +38,11 @@ def transferred(
         rivals = top_rivals(leads(view.logits(region.centre), labels), _RIVALS)
         ranks = top_rivals(linear_optima(view, region, labels, rivals)[1], rank + 1)
         objective = margin(view, labels, rivals.gather(1, ranks)[:, -1])
-    return annealed(objective, region.start(generator), region, _STEPS, softness=softness).images
+    images = annealed(objective, region.start(generator), region, _STEPS, softness=softness).images
+    return images, leads(view.logits(images), labels).amax(dim=1)
+
+
+def jittered(images: Tensor, region: Region, generator: torch.Generator) -> Tensor:
+    """Nearly as good on the surrogate. But a quantised model rounds it otherwise, and may tip over."""
+    redrawn = torch.rand(images.shape, generator=generator, device=images.device) < _JITTERED_SHARE
+    return region.project(region.start(generator).where(redrawn, images))
