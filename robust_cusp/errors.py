@@ -52,6 +52,9 @@ def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     line = ""
     for frame, number in frames:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in ("robust_cusp", "torch", *sys.stdlib_module_names) and frame.f_code.co_filename[0] != "<":
+        if (
+            package not in ("robust_cusp", "torch", "torchvision", *sys.stdlib_module_names)
+            and frame.f_code.co_filename[0] != "<"
+        ):
             line = f"{Path(frame.f_code.co_filename).name}, line {number}"
     return line

@@ -134,7 +134,7 @@ def test_a_review_with_the_weights_can_show_what_an_outsider_does():
         ({"surrogate": len}, "no gradients"),
         ({"model": lambda images: ["cat"] * len(images)}, "return numbers"),
         ({"model": lambda images: linear()[0](images)}, "torch.nn.Module"),
-        ({"model": lambda images: np.zeros(7)}, "a row for each"),
+        ({"model": lambda images: np.zeros((7, 3))}, "a row for each"),
     ],
 )
 def test_what_cannot_work_is_refused(options, cause):
@@ -175,3 +175,22 @@ def test_the_documented_client_reviews_a_service(cli, tmp_path, monkeypatch):
     )
     assert "sees only its labels" in Path("run/report.html").read_text() and Path("run/figures/queries.png").exists()
     assert len(pd.read_csv("run/evidence/index.csv")) > 3 and cli("report", "run")[0] == 0
+
+
+def test_labels_that_are_random_near_the_boundary_cannot_pass():
+    (model, images, labels), noise = linear(classes=3, count=30), np.random.default_rng(0)
+    service = Counted(model)
+    options = {"access": "labels", "queries": 300, "min_clean_accuracy": 0}
+    result = robust_cusp.sweep(
+        lambda x: service(noise.normal(x, 0.03).clip(0, 1).astype("f4")), (images, labels), 0.06, **options
+    )
+    assert doubts(result) == {"random-outputs"}
+
+
+def test_a_probability_of_just_0_or_1_is_still_a_score():
+    toy = linear(classes=2, count=20)
+    service = Counted(toy[0], "logits")
+    result = robust_cusp.sweep(
+        lambda x: softmax(20 * service(x), axis=1)[:, 1].round(2).squeeze(), toy[1:], 0.06, access="scores", queries=500
+    )
+    assert result.passed and right(result, "worst-case", 0.06).tolist() == survives(*toy, 0.06).tolist()

@@ -31,6 +31,8 @@ def saved(folder, processor=None, kind=transformers.ResNetForImageClassification
         transformers.ConvNextImageProcessor(size={"shortest_edge": 384}),
         transformers.ViTImageProcessor(size={"height": 24, "width": 20}),
         transformers.ViTImageProcessor(size={"height": 24, "width": 24}, do_rescale=False, do_normalize=False),
+        transformers.LevitImageProcessor(size={"shortest_edge": 28}, crop_size={"height": 28, "width": 28}),
+        transformers.EfficientNetImageProcessor(size={"height": 24, "width": 24}, include_top=True, resample=2),
         transformers.BitImageProcessor(size={"shortest_edge": 23}, crop_size={"height": 17, "width": 17}),
         transformers.MobileViTImageProcessor(size={"shortest_edge": 23}, crop_size={"height": 17, "width": 17}),
     ],

@@ -116,6 +116,16 @@ FORMS = {
         {},
     ),
     "bytes": (lambda model: nn.Sequential(Apply(lambda x: x.float() / 255), model), lambda images: images.byte(), {}),
+    "signed bytes": (
+        lambda model: nn.Sequential(Apply(lambda x: (x.float() + 128) / 255), model),
+        lambda images: images.char(),
+        {},
+    ),
+    "more outputs": (
+        lambda model: nn.Sequential(model, Apply(lambda z: (z, z.topk(3).indices, z.sum()))),
+        lambda images: images,
+        {},
+    ),
     "labels": (lambda model: nn.Sequential(model, Apply(lambda z: z.argmax(dim=1))), lambda images: images, {}),
 }
 
@@ -150,6 +160,14 @@ def test_an_int8_file_is_judged_itself_and_falls_to_whatever_the_float_attack_br
     assert standing.tolist() == is_right(result.images("worst-case", 0.01)).tolist()
     assert 0 < standing.sum() <= is_right(robust_cusp.attack(model, images, labels, 0.01, seed=0)).sum() < 20
     assert "quantised" in check_of(result, "repaired-gradient")["seen"] and result.passed
+
+
+def test_a_defence_inside_the_file_is_named_and_brings_the_search(tmp_path):
+    toy = linear(count=20)
+    path = exported(nn.Sequential(Apply(lambda x: (x * 15 + 0.5).floor() / 15), toy[0]), toy[1], tmp_path / "net.onnx")
+    result = robust_cusp.sweep(path, toy[1:], 0.1, norm="l2", attacks="pgd", effort="quick")
+    assert "rounded" in check_of(result, "repaired-gradient")["seen"] and "worst-case" in set(result.summary["attack"])
+    assert not result.passed
 
 
 def test_an_unknown_operator_makes_it_a_black_box(tmp_path):

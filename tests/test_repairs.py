@@ -42,6 +42,10 @@ def head_in_numpy(toy):
     )
 
 
+def mirrored_in_numpy(toy):
+    return before(toy, lambda x: torch.from_numpy(x.detach().numpy()[..., ::-1].copy()).flip(3))
+
+
 def scripted(toy):
     return torch.jit.trace(after(toy, lambda z: (z.detach() * 100).round()), toy[1], check_trace=False)
 
@@ -52,6 +56,11 @@ CURED = {
     "inference mode": (lambda toy: Apply(torch.inference_mode()(toy[0])), "switched off"),
     "bytes in NumPy": (lambda toy: before(toy, through_bytes), "leave torch, as for NumPy or Pillow (test_repairs.py"),
     "a buffer": (lambda toy: before(toy, into_a_buffer), "leave torch"),
+    "mirrored in NumPy": (mirrored_in_numpy, "leave torch"),
+    "one call for each picture": (
+        lambda toy: Apply(lambda x: torch.cat([toy[0](through_bytes(one)) for one in x.split(1)])),
+        "",
+    ),
     "a table": (lambda toy: before(toy, lambda x: torch.linspace(0, 1, 256)[(x * 255).round().long()]), "no gradient"),
     "a thermometer": (
         lambda toy: before(toy, lambda x: (x[..., None] > torch.arange(0.5, 255) / 255).float().mean(-1)),
@@ -94,6 +103,30 @@ def test_a_part_that_no_repair_reaches_gives_the_closed_form_or_no_pass(share, c
 
     result = gated(Apply(model), toy, eps=EPS)
     assert not result.passed or all((right(result, "worst-case", eps) == survives(*toy, eps)).all() for eps in EPS)
+
+
+@pytest.mark.parametrize(
+    ("change", "passes"),
+    [
+        (lambda x: (x * 15).round() / 15, False),
+        (lambda x: torch.from_numpy((x.detach().numpy() * 15).round() / 15), False),
+        (lambda x: torch.linspace(0, 1, 16)[(x[..., None] - torch.linspace(0, 1, 16)).abs().argmin(dim=-1)], False),
+        (lambda x: torch.from_numpy(x.detach().numpy().copy()), True),
+    ],
+)
+def test_steps_are_no_cure_under_l2_however_they_are_written(change, passes):
+    toy = linear(count=20)
+    assert gated(before(toy, change), toy, eps=0.1, norm="l2").passed == passes
+
+
+def test_randomness_that_is_drawn_once_a_call_is_outvoted():
+    toy = linear(count=20)
+    result = robust_cusp.sweep(
+        Apply(lambda x: toy[0](x) * (1 if torch.rand(()) > 0.2 else -1)), toy[1:], 0, attacks="fgsm"
+    )
+    assert (
+        right(result, "fgsm", 0).tolist() == survives(*toy, 0).tolist() and check_of(result, "random-outputs")["seen"]
+    )
 
 
 def test_nearest_neighbours_are_beaten():
@@ -157,8 +190,11 @@ def test_an_ordinary_network_is_not_raced(ending):
 
 
 def test_repairs_keep_to_the_device():
+    def top_only(logits):
+        return (logits == logits.amax(dim=1, keepdim=True)).float()
+
     toy = linear(count=20)
-    model = nn.Sequential(Apply(lambda x: (x.detach() * 255 + 0.5).byte() / 255), toy[0], Apply(one_hot))
+    model = nn.Sequential(Apply(lambda x: (x.detach() * 255 + 0.5).byte() / 255), toy[0], Apply(top_only))
     with pretend_gpu("cuda:0") as gpu:
         result = gated(model, toy, eps=EPS, device="cuda:0")
     assert gpu.errors == [] and result.passed, repr(result)

@@ -148,8 +148,7 @@ def _reused(evaluation: Evaluation, folder: RunFolder, say: Callable[[str], None
     result = cast(Sweep, read_run(folder.path))
     if evaluation.candidates and (change := evaluation.changed_since(result)):
         raise InputError(
-            f"{folder.path} already holds another run, which is never overwritten: {change} changed since then, so the "
-            "model, a score or an attack is no longer the same, or is random. Give a new --out."
+            f"{folder.path} already holds another run, which is never overwritten: {change}. Give a new --out."
         )
     if result.settings.save_images:
         folder.require_whole_images()

@@ -67,6 +67,12 @@ def top_rivals(ahead: Tensor, count: int) -> Tensor:
     return ahead.topk(max(1, min(count, present)), dim=1).indices
 
 
+def of_other_classes(classes: Tensor, labels: Tensor, generator: torch.Generator) -> Tensor:
+    """For each label, a random position in `classes` that holds another, if any does."""
+    differs = classes != labels[:, None]
+    return (torch.rand(differs.shape, generator=generator, device=labels.device) + differs).argmax(dim=1)
+
+
 def _misclassification(view: View, value: Callable[..., Tensor], labels: Tensor, *more: Tensor) -> Objective:
     def loss(output: Output, labels: Tensor, *more: Tensor) -> Reading:
         logits = view.climbed(output)

@@ -15,6 +15,7 @@ from robust_cusp.models.squashing import SquashRecorder
 # As a share of the logits' spread: more than rounding to int8 explains.
 _BATCH_ROUNDING = 0.25
 _SERVICE_ROUNDING = 1e-3
+_REPEATS = 16
 
 
 @torch.no_grad()
@@ -37,7 +38,7 @@ def reading_logits(model: Model, images: Tensor, name: str) -> tuple[Model, Outp
 
 def gives_labels(model: Model, output: Output) -> bool:
     chosen = tensors_in(output.raw).get(model.output or "")
-    return model.access == "labels" or (chosen is not None and are_labels(chosen, len(output.logits)))
+    return model.access == "labels" or (chosen is not None and are_labels(chosen, len(output.logits), model.labels))
 
 
 @torch.no_grad()
@@ -57,7 +58,13 @@ def inspected(model: Model, images: Tensor, name: str) -> tuple[Model, Output]:
     def differs(first: Tensor, second: Tensor, tolerance: float) -> bool:
         return bool(((first - second).abs() > tolerance * rounding_scale(output.logits)[: len(first)]).any())
 
-    model = replace(model, is_random=any(differs(model(images).logits, output.logits, 1e-5) for _ in range(2)))
+    alone = model(images[:1]).logits
+    is_random = differs(model(images).logits, output.logits, 1e-5) or any(
+        differs(model(images[:1]).logits, alone, 1e-5) for _ in range(_REPEATS)
+    )
+    twins = (model(images[:1].expand(2, -1, -1, -1)).logits.split(1) for _ in range(_REPEATS))
+    by_call = is_random and not any(differs(first, second, 1e-5) for first, second in twins)
+    model = replace(model, is_random=is_random, is_random_by_call=by_call)
     beside_others = model(torch.cat([images[:1], 1 - images])).logits[:1]
     if not model.is_random and differs(beside_others, output.logits[:1], 5e-3):
         moved = (beside_others - output.logits[:1]).nan_to_num(0, 0, 0).abs().max()

@@ -75,6 +75,8 @@ class Model:
     hides_logits: bool = False
     """It works on after a softmax or sigmoid, whose input is then what attacks should climb."""
     is_random: bool = False
+    is_random_by_call: bool = False
+    """All images of a batch meet the same draw."""
     constant: Tensor | None = None
     """For each class, whether its logit is the same for every image, or it is absent."""
     absent: Tensor | None = None
@@ -156,7 +158,7 @@ class Model:
         with torch.no_grad():
             return self.in_batches(
                 images,
-                lambda rows: read(averaged(self, images[rows], draws) if draws > 1 else self(images[rows])),
+                lambda rows: read(self.averaged(self, images[rows], draws) if draws > 1 else self(images[rows])),
                 draws,
             )
 
@@ -178,15 +180,18 @@ class Model:
             self.batch.size = default_batch_size(self.module, self._raw, images)
         return self.batch.size
 
+    def averaged(self, run: Callable[[Tensor], Output], images: Tensor, draws: int) -> Output:
+        """The mean output over repeated passes; `assumed` is the most frequent prediction."""
+        output = (
+            joined([run(images) for _ in range(draws)])
+            if self.is_random_by_call
+            else run(images.repeat(draws, 1, 1, 1))
+        )
 
-def averaged(run: Callable[[Tensor], Output], images: Tensor, draws: int) -> Output:
-    """The mean output over repeated passes; `assumed` is the most frequent prediction."""
-    output = run(images.repeat(draws, 1, 1, 1))
+        def mean(rows: Tensor) -> Tensor:
+            has_rows = rows.shape[:1] == (draws * len(images),)
+            return rows.unflatten(0, (draws, -1)).float().mean(dim=0) if has_rows else rows
 
-    def mean(rows: Tensor) -> Tensor:
-        has_rows = rows.shape[:1] == (draws * len(images),)
-        return rows.unflatten(0, (draws, -1)).float().mean(dim=0) if has_rows else rows
-
-    votes = functional.one_hot(output.prediction.view(draws, -1), output.logits.shape[1]).sum(dim=0)
-    raw = tree_map_only(Tensor, mean, output.raw)
-    return replace(output.map(mean), assumed=votes.argmax(dim=1), images=images, raw=raw)
+        votes = functional.one_hot(output.prediction.view(draws, -1), output.logits.shape[1]).sum(dim=0)
+        raw = tree_map_only(Tensor, mean, output.raw)
+        return replace(output.map(mean), assumed=votes.argmax(dim=1), images=images, raw=raw)

@@ -68,8 +68,8 @@ def as_output(
     if isinstance(raw, Output):
         return replace(raw, images=images)
     logits = tensors_in(raw).get(key)
-    if labels and logits is not None and are_labels(logits, len(images)):
-        return Output(label_logits(logits.flatten().long(), labels), images=images, raw=raw)
+    if labels and logits is not None and are_labels(logits, len(images), labels):
+        return Output(label_logits(logits.flatten().nan_to_num(-1).long(), labels), images=images, raw=raw)
     if logits is None or are_labels(logits, len(images)):
         raise InputError(
             f"The model returned {type(raw).__name__ if logits is None else logits.dtype}. It must return a float "
@@ -87,8 +87,11 @@ def as_output(
     return Output(as_logits(logits), images=images, raw=raw)
 
 
-def are_labels(values: Tensor, images: int) -> bool:
-    return not values.is_floating_point() and values.numel() == images
+def are_labels(values: Tensor, images: int, classes: int = 0) -> bool:
+    """With two classes, a float for each image is a score, even if it is 0 or 1."""
+    return values.numel() == images and (
+        not values.is_floating_point() or (classes > 2 and not (values.nan_to_num() % 1).any())
+    )
 
 
 def label_logits(answers: Tensor, classes: int) -> Tensor:
@@ -104,12 +107,12 @@ def as_logits(head: Tensor) -> Tensor:
 
 
 def joined(outputs: Sequence[Output]) -> Output:
-    """Those of single images, as that of their batch."""
+    """Those of equal batches, as that of them all."""
 
     def join(*parts: Any) -> Any:
         if not isinstance(parts[0], Tensor):
             return parts[0]
-        return torch.cat(parts) if parts[0].shape[:1] == (1,) else torch.stack(parts)
+        return torch.cat(parts) if parts[0].shape[:1] == outputs[0].logits.shape[:1] else torch.stack(parts)
 
     names = [field.name for field in fields(Output) if field.name != "patterns"]
     return replace(outputs[0], **{name: tree_map(join, *(getattr(one, name) for one in outputs)) for name in names})

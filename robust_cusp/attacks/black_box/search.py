@@ -1,5 +1,6 @@
 """One scheduler for every query to a black box. What broken and hopeless images do not need goes to the close ones."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from robust_cusp.attacks.black_box.transfer import attempts, jittered, transferr
 from robust_cusp.attacks.black_box.walk import HALVINGS, PROBES, Walk
 from robust_cusp.attacks.breaks import BreakRecord
 from robust_cusp.attacks.judge import Judge
+from robust_cusp.attacks.objectives import of_other_classes
 from robust_cusp.attacks.registry import ATTACKS, DEFAULT_QUERIES
 from robust_cusp.attacks.task import Task
 from robust_cusp.models.views.view import View
@@ -68,21 +70,13 @@ class Scheduler:
         generator: torch.Generator,
     ) -> None:
         """The first goal is that of float images. `donors` are images, and the model's answers to them."""
-        self.donors, self.rounds = donors, torch.zeros_like(goals[0].breaks.level)
+        self.donors, self.turns = donors, torch.zeros_like(goals[0].breaks.level)
         self.oracle, self.judge, self.goals, self.generator = oracle, judge, goals, generator
         self.first, self.labels = goals[0], goals[0].breaks.labels
         self.everyone = torch.arange(len(self.labels), device=self.labels.device)
         self.walk = Walk(oracle, self.first.breaks.region(self.everyone, 0), self.labels, generator)
+        self.counts = Counter[str]()
         self.confirming = judge.model.judged_draws
-
-    @property
-    def without_a_start(self) -> int:
-        """Survivors for which no image at all, however far away, was seen to get another answer."""
-        return int(
-            (
-                self.walk.radius.isinf() & (self.rounds == 0) & (self.first.breaks.level == len(self.first.breaks.grid))
-            ).sum()
-        )
 
     def run(self, surrogates: Sequence[View]) -> None:
         has_scores = self.oracle.model.access != "labels"
@@ -100,6 +94,8 @@ class Scheduler:
         except BaseException:
             self.oracle.save()
             raise
+        survivors = self.first.breaks.level == len(self.first.breaks.grid)
+        self.counts["no-start"] = int((survivors & self.walk.radius.isinf() & (self.turns == 0)).sum())
 
     def _affordable(self, rows: Tensor, each: int, until_left: int = 0) -> Tensor:
         return rows[: max(0, self.oracle.left - until_left) // each]
@@ -116,6 +112,7 @@ class Scheduler:
             return False
         rows, judgement = rows[places], self.judge(images[places], region[places], self.labels[rows[places]])
         self.oracle.count(self.confirming * len(rows))
+        self.counts.update({"asked twice": len(rows), "changed its answer": int((~judgement.wrong).sum())})
         closer = goal.breaks.offer(rows, judgement, name).any()
         self.first.breaks.offer(rows, judgement, name)
         for each in self.goals:
@@ -186,11 +183,10 @@ class Scheduler:
             rows = self.everyone[self._wanted() & (self.walk.radius.isinf() | (turn < tries - 1))]
             if not len(rows):
                 return
-            differs = answers != self.labels[rows, None]
-            chosen = (torch.rand(differs.shape, generator=self.generator, device=rows.device) + differs).argmax(dim=1)
+            chosen = of_other_classes(answers, self.labels[rows], self.generator)
             everything = self.walk.region.around(self.walk.region.centre[rows], self.walk.widest[rows])
             noise = everything.square_start(self.generator) if turn % 2 else everything.start(self.generator)
-            by_donor = differs.any(dim=1) & (turn % _STARTS < _STARTS - 1)
+            by_donor = (answers[chosen] != self.labels[rows]) & (turn % _STARTS < _STARTS - 1)
             self._start_from(rows, donors[chosen].where(per_image(by_donor), noise), _TRUST_IN_IMAGES)
 
     def _walk(self, until_left: int) -> None:
@@ -198,12 +194,12 @@ class Scheduler:
         while len(rows := self.everyone[self._wanted() & self.walk.radius.isfinite()]):
             aim = torch.stack([goal.next_eps for goal in self.goals]).amax(dim=0)
             # What is left to gain shrinks with the rounds taken, so an image's share falls as its gap grows.
-            priority = ((self.walk.radius / aim).log().clamp_min(0) + _NEAR) * (self.rounds + 1)
+            priority = ((self.walk.radius / aim).log().clamp_min(0) + _NEAR) * (self.turns + 1)
             rows = rows[priority[rows].argsort(stable=True)[: min(most, -(-len(rows) // 2))]]
             if not len(rows := self._affordable(rows, PROBES, until_left + 2 * len(self.goals) * len(rows))):
                 return
             self.walk.step(rows)
-            self.rounds[rows] += 1
+            self.turns[rows] += 1
             self._try_directions(rows)
             if len(
                 rows := rows[self.walk.converged[rows]]

@@ -8,7 +8,7 @@ from torch import Tensor
 from robust_cusp.attacks.checks.kinds import Check
 from robust_cusp.models.model import Model
 from robust_cusp.models.output import Score
-from robust_cusp.models.views.repairs.causes import Cause
+from robust_cusp.models.views.repairs.causes import BRIDGES, Cause
 from robust_cusp.models.views.view import View
 
 
@@ -44,7 +44,7 @@ class Diagnosis:
 
     @property
     def bridged(self) -> bool:
-        return any(cause.kind in ("foreign", "opaque", "purified") for cause in self.causes)
+        return any(cause.kind in BRIDGES for cause in self.causes)
 
     @property
     def needs_search(self) -> bool:

@@ -1,6 +1,6 @@
 """The evaluation checks itself on a few images before it starts, and adapts the search to what it finds."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,20 +9,21 @@ from torch import Tensor, nn
 
 from robust_cusp.attacks.adaptive.objectives import score_objective
 from robust_cusp.attacks.checks.diagnosis import Diagnosis
+from robust_cusp.attacks.checks.differences import wrong_gradients
 from robust_cusp.attacks.checks.kinds import Check
 from robust_cusp.attacks.checks.race import causes_of, has_repairs, raced
 from robust_cusp.attacks.checks.score_repair import repaired_score
 from robust_cusp.attacks.checks.symptoms import label_only, one_against_many, unlimited_attack
 from robust_cusp.attacks.gradient.pgd import pgd
 from robust_cusp.attacks.judge import Judge
-from robust_cusp.attacks.objectives import Objective, cross_entropy, leads
+from robust_cusp.attacks.objectives import Objective, cross_entropy, leads, margin
 from robust_cusp.errors import first_line
 from robust_cusp.models.logits import typical_spread
 from robust_cusp.models.model import Model
 from robust_cusp.models.output import Score
 from robust_cusp.models.views.backward import WAYS
 from robust_cusp.models.views.fast_copy import fast_copies
-from robust_cusp.models.views.repairs.causes import Cause, in_words
+from robust_cusp.models.views.repairs.causes import BRIDGES, STEPS, Cause, in_words
 from robust_cusp.models.views.view import View
 from robust_cusp.runtime.devices import is_device_fault
 from robust_cusp.threats.region import Region, unit
@@ -66,7 +67,10 @@ def diagnose(
     doubts = [check for check in checks if check.in_doubt or check.escalates]
     view, *others = raced(view, images, labels, in_doubt or bool(doubts))
     if causes := causes_of(view, images):
-        checks = [Check(check) for check in _ALWAYS_RUN] + _repair_checks(causes, images, threat)
+        checks = [
+            *map(Check, _ALWAYS_RUN),
+            *_repair_checks(view, causes, threat.around(images, 0.0), labels, generator),
+        ]
         view, masked = _with_noise(replace(view, temperature=1.0), images, labels).scale_free(), False
     if model.is_random:
         checks.append(_randomness(view, images, labels))
@@ -97,13 +101,18 @@ def diagnose(
     return diagnosis
 
 
-def _repair_checks(causes: frozenset[Cause], images: Tensor, threat: Threat) -> list[Check]:
-    checks = [Check("repaired-gradient", in_words(causes), cured=True)]
-    if any(cause.kind == "rounding" for cause in causes) and not threat.around(images, 0.0).bounds_each_pixel:
-        # There a nudge over a step gains more than the gradient knows.
-        seen = f"The model rounds values, which hides its weakest points under {threat.symbol}."
-        checks.append(Check("zero-gradients", seen))
-    return checks
+def _repair_checks(
+    view: View, causes: frozenset[Cause], region: Region, labels: Tensor, generator: torch.Generator
+) -> Iterator[Check]:
+    yield Check("repaired-gradient", in_words(causes), cured=True)
+    kinds = {cause.kind for cause in causes}
+    if not region.bounds_each_pixel and kinds & {*STEPS, *BRIDGES}:
+        real = margin(view.on_real_values().unaligned(), labels)
+        if kinds & set(STEPS) or wrong_gradients(real, region.centre, generator).float().mean() > 0.5:
+            seen = (
+                "The model moves in steps, and under this threat a nudge over a step gains more than a gradient shows."
+            )
+            yield Check("zero-gradients", seen)
 
 
 def _with_noise(view: View, images: Tensor, labels: Tensor) -> View:

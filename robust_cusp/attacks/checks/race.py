@@ -74,7 +74,7 @@ def causes_of(view: View, images: Tensor) -> frozenset[Cause]:
     if view.repair is None:
         return frozenset()
     with torch.enable_grad():
-        few = images[: 1 if view.model.one_at_a_time else 2].detach().requires_grad_()
+        few = images[: 1 if view.repair.singly else 2].detach().requires_grad_()
         return view.repair.guided(view.model, few, located=True)[1]
 
 

@@ -72,7 +72,7 @@ def estimated_optima(view: View, region: Region, labels: Tensor, rivals: Tensor)
     """As `linear_optima`, with no backward pass."""
     found = [
         _best_promise(view, gradients.split(1), region[row : row + 1], labels[row, None], rivals[row, None])
-        for row, gradients in enumerate(estimated_leads(view, region, region.centre, labels, rivals))
+        for row, gradients in enumerate(estimated_leads(view.on_real_values(), region, region.centre, labels, rivals))
     ]
     points, reached = zip(*found, strict=True)
     return torch.cat(points), torch.cat(reached)

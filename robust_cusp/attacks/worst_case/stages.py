@@ -14,7 +14,7 @@ from robust_cusp.attacks.checks.diagnosis import Diagnosis
 from robust_cusp.attacks.gradient.annealed import annealed
 from robust_cusp.attacks.gradient.apgd import apgd
 from robust_cusp.attacks.gradient.linear import across_the_boundary, estimated_leads, estimated_optima, linear_optima
-from robust_cusp.attacks.objectives import cross_entropy, dlr, margin
+from robust_cusp.attacks.objectives import cross_entropy, dlr, margin, of_other_classes
 from robust_cusp.attacks.worst_case.frontier import Frontier
 from robust_cusp.models.views.view import View
 from robust_cusp.threats.region import unit
@@ -154,7 +154,9 @@ def _boundary(frontier: Frontier, rows: Tensor, rivals: int, rounds: int) -> Att
 def _estimated_step(frontier: Frontier, rows: Tensor) -> Attempts:
     """From the best point so far."""
     region, point = frontier.region(rows), frontier.point[rows]
-    gradients = estimated_leads(frontier.view, region, point, frontier.labels[rows], frontier.rivals(rows, 1))
+    gradients = estimated_leads(
+        frontier.view.on_real_values(), region, point, frontier.labels[rows], frontier.rivals(rows, 1)
+    )
     furthest = region.extreme(torch.cat(list(gradients)))
     for share in (1.0, 0.5, 0.25):
         yield rows, torch.lerp(point, furthest, share)
@@ -179,16 +181,15 @@ def _other_images(frontier: Frontier, rows: Tensor, donors: tuple[Tensor, Tensor
     """Move toward an image of another class: with a large enough epsilon this beats any kind of masking."""
     images, labels = donors
     for _ in range(4):
-        differs = labels != frontier.labels[rows, None]
-        others = (torch.rand(differs.shape, generator=frontier.generator, device=rows.device) + differs).argmax(dim=1)
+        others = of_other_classes(labels, frontier.labels[rows], frontier.generator)
         yield rows, frontier.region(rows).project(images[others])
 
 
 def _refine(frontier: Frontier, rows: Tensor, queries: int) -> Attempts:
-    objective = margin(frontier.view, frontier.labels[rows])
+    objective = margin(frontier.view.on_real_values(), frontier.labels[rows])
     yield rows, square(objective, frontier.region(rows), frontier.generator, queries, frontier.point[rows], 1500).images
 
 
 def _fresh_square(frontier: Frontier, rows: Tensor, queries: int) -> Attempts:
-    objective = margin(frontier.view, frontier.labels[rows])
+    objective = margin(frontier.view.on_real_values(), frontier.labels[rows])
     yield rows, square(objective, frontier.region(rows), frontier.generator, queries).images

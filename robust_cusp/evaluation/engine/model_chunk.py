@@ -1,6 +1,7 @@
 """Every attack, at every epsilon, on one chunk of one model's images."""
 
 import re
+from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -75,7 +76,7 @@ class ModelChunk:
         self._record(CLEAN, 0.0, self.clean)
         if self.subject.model.meter:
             self.outside = {name: Goal.of(breaks, name == EIGHT_BIT) for name, breaks in self.break_records.items()}
-            self.counts["no-start"] = self._from_outside(WORST_CASE, list(self.outside.values()))
+            self.counts.update(self._from_outside(WORST_CASE, list(self.outside.values())))
         elif WORST_CASE in plan.attacks:
             whole, generator = ATTACKS[WORST_CASE].cost, self._generator(WORST_CASE)
             frontier = worst_case(
@@ -96,12 +97,11 @@ class ModelChunk:
             self._record_curve(name, goal.breaks)
         self._round_new_breaks()
 
-    def _from_outside(self, name: str, goals: list[Goal]) -> int:
+    def _from_outside(self, name: str, goals: list[Goal]) -> Counter[str]:
         generator, whole = self._generator(name), ATTACKS[name].cost
-        search = search_from_outside(
+        return search_from_outside(
             self.plan, name, goals, self.rows, generator, lambda share: self.advance(share * whole)
         )
-        return search.without_a_start
 
     def attack_singly(self, level: int) -> list[Tensor]:
         """Returns the images to try on other models."""

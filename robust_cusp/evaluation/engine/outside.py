@@ -1,5 +1,6 @@
 """Attacking a chunk from outside: as a black box's worst case, or to show what an outsider can do."""
 
+from collections import Counter
 from dataclasses import replace
 
 import torch
@@ -17,7 +18,7 @@ _DONORS = 64
 
 def search_from_outside(
     plan: Plan, name: str, goals: list[Goal], rows: slice, generator: torch.Generator, advance: Advance
-) -> Scheduler:
+) -> Counter[str]:
     subject, settings, count = plan.subject, plan.settings, rows.stop - rows.start
     model, later, reserve = subject.model, len(subject.split) - rows.stop, 0
     if model.meter:
@@ -45,4 +46,4 @@ def search_from_outside(
     scheduler = Scheduler(oracle, Judge(subject.model, subject.scores), goals, known, generator)
     scheduler.run(plan.diagnosis.surrogates)
     advance(1 - oracle.used / oracle.allowance)
-    return scheduler
+    return scheduler.counts

@@ -73,14 +73,17 @@ class Evaluation:
         return Sweep(record, samples, gallery, evidence, unpack(probes), saved)
 
     def changed_since(self, sweep: Sweep) -> str | None:
-        """What the models, scores or user's attacks now do otherwise than in a finished run, if anything."""
+        """Why a finished run may not be that of these models, scores and attacks; None if it is."""
         for loaded in (one.loaded for one in self.candidates if one.loaded.fingerprint is None):
-            return f"{loaded.name} has no weights to recognise it by, and may have"
+            return f"{loaded.name} has no weights to recognise it by"
         with (
             metered(self.candidates, self.settings, self.runtime) as journal,
             self._subjects(journal.meters) as subjects,
         ):
-            return changed_behaviour(subjects, sweep.probes, self._tryouts)
+            change = changed_behaviour(subjects, sweep.probes, self._tryouts)
+        return (
+            change and f"{change} changed since then, so a model, score or attack is no longer the same, or is random"
+        )
 
     @property
     def _tryouts(self) -> Tryouts:

@@ -23,6 +23,7 @@ _SCORE_AUDITS = {
     "score-without-gradient": "has no gradient",
     "wrong-score-gradient": "does not change as its gradient predicts",
 }
+_MANY_CHANGED = 0.1
 _RIVALS = {"transfer-wins": "Attacks made on another model", "your-attack-wins": "Your attacks"}
 _COUNTED = {
     "zero-gradients": ("stalled_steps", "gradients were zero during the sweep"),
@@ -69,7 +70,9 @@ def _from_outside(plan: Plan, counts: Counter[str]) -> Iterator[Check]:
     yield Check("undeclared-access", None if plan.settings.access else seen)
     seen = f"For {counts['no-start']:,} surviving images, no change of any size was seen to alter the answer."
     yield Check("no-start", seen if is_notable(counts["no-start"], counts["right"]) else None)
-    yield Check("random-outputs", "The model gives different outputs for the same image." if model.is_random else None)
+    # Labels show their randomness only near the boundary. There a sound model's rounding changes the odd one too.
+    is_random = model.is_random or counts["changed its answer"] > max(2, _MANY_CHANGED * counts["asked twice"])
+    yield Check("random-outputs", "The model gives different outputs for the same image." if is_random else None)
 
 
 def _on_survivors(plan: Plan, counts: Counter[str]) -> Iterator[Check]:

@@ -1,15 +1,21 @@
 """Hugging Face image classifiers, with their own preprocessing and labels. Code that comes with one is never run."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
+import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor
 
-from robust_cusp.data.preprocessing import Preprocessing
+from robust_cusp.data.preprocessing import Preprocessing, from_picture
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.models.loading.loaded import LoadedModel
 
-# ConvNeXt's processor, which ResNets share, squashes to a square from this size on.
-_UNCROPPED_FROM = 384
+_USUAL_CROP = 224 / 256
+_MOST_ERROR = 0.02
 
 
 def load_hugging_face(name: str, source: str) -> LoadedModel:
@@ -31,29 +37,45 @@ def load_hugging_face(name: str, source: str) -> LoadedModel:
         raise InputError(
             f"{source} has no weights for {missing[0]}, so it is no trained classifier. Give a fine-tuned one."
         )
-    settings = processor.to_dict()
-    # Its factor is for pixels from 0 to 255, and ours end at 1.
-    gain = 255 * (settings["rescale_factor"] if settings.get("do_rescale") else 1)
-    mean, std = (
-        tuple(value / gain for value in (settings[key] if settings.get("do_normalize") else [neutral]))
-        for key, neutral in (("image_mean", 0), ("image_std", 1))
-    )
     labels = module.config.id2label
     names = tuple(labels[label].split(",")[0] for label in range(len(labels)) if labels[label] != f"LABEL_{label}")
-    title, bgr = name.rstrip("/").rpartition("/")[2], bool(settings.get("do_flip_channel_order"))
-    return LoadedModel(title, source, module, mean, std, _steps(settings), names, bgr=bgr)
+    plain = LoadedModel(name.rstrip("/").rpartition("/")[2], source, module, class_names=names)
+    return _fed_as_by(processor, plain)
 
 
-def _steps(settings: dict[str, Any]) -> Preprocessing:
-    size, cropped = (dict(settings.get(key) or {}) for key in ("size", "crop_size"))
+def _fed_as_by(processor: Any, plain: LoadedModel) -> LoadedModel:
+    """Each family reads its settings in its own way, so our steps are measured against the processor itself."""
+
+    def processed(picture: Image.Image) -> Tensor:
+        return processor(picture, return_tensors="pt")["pixel_values"][0].float()
+
+    black, white = (processed(Image.new("RGB", (8, 8), colour))[:, 0, 0] for colour in ("black", "white"))
+    mean, std = -black / (white - black), 1 / (white - black)
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)).resize((400, 300))
+    wanted = processed(picture) * std.view(-1, 1, 1) + mean.view(-1, 1, 1)
+
+    def error(steps: Preprocessing, bgr: bool) -> float:
+        ours = torch.from_numpy(from_picture(steps.apply(picture)))
+        return float(((ours.flip(0) if bgr else ours) - wanted).abs().mean()) if ours.shape == wanted.shape else 1.0
+
+    steps, bgr = min(product(_readings(processor.to_dict(), wanted), (False, True)), key=lambda pair: error(*pair))
+    if error(steps, bgr) > _MOST_ERROR:
+        raise InputError(
+            f"{plain.source} has a kind of preprocessing that is not known here ({type(processor).__name__}). Wrap it "
+            "in a FILE.py:FUNCTION, and give --resize, --crop, --mean and --std."
+        )
+    return replace(plain, mean=tuple(mean.tolist()), std=tuple(std.tolist()), preprocessing=steps, bgr=bgr)
+
+
+def _readings(settings: dict[str, Any], result: Tensor) -> Iterator[Preprocessing]:
+    size, crop = dict(settings.get("size") or {}), (result.shape[1], result.shape[2])
     interpolation = Image.Resampling(settings.get("resample", 2)).name.lower()
-    crop = (cropped["height"], cropped["width"]) if settings.get("do_center_crop") else None
-    if not settings.get("do_resize"):
-        return Preprocessing(None, crop, interpolation)
-    if not (side := size.get("shortest_edge")):
-        return Preprocessing((size["height"], size["width"]), crop, interpolation)
-    if not (share := settings.get("crop_pct")):
-        return Preprocessing(side, crop, interpolation)
-    if side >= _UNCROPPED_FROM:
-        return Preprocessing((side, side), crop, interpolation)
-    return Preprocessing(int(side / share), crop or (side, side), interpolation)
+    sizes: list[int | tuple[int, int]] = [crop]
+    for share in (1, settings.get("crop_pct") or _USUAL_CROP):
+        if side := size.get("shortest_edge"):
+            sizes.append(int(side / share))
+        elif size.get("height"):
+            sizes.append((int(size["height"] / share), int(size["width"] / share)))
+    for resize in sizes:
+        if min(resize if isinstance(resize, tuple) else (resize,)) >= min(crop):
+            yield Preprocessing(resize, None if resize == crop else crop, interpolation)

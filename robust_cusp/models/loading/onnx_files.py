@@ -18,13 +18,13 @@ _COLOURS = (1, 3, 4)
 class InputForm(nn.Module):
     """From our images to the layout and range of a graph's input."""
 
-    def __init__(self, sides: list[int | None], in_bytes: bool) -> None:
+    def __init__(self, sides: list[int | None], dtype: np.dtype) -> None:
         super().__init__()
-        self.sides, self.in_bytes = sides, in_bytes
+        self.sides, self.in_bytes, self.black = sides, dtype in (np.uint8, np.int8), -128 * (dtype == np.int8)
         self.channels_last = len(sides) == 4 and sides[3] in _COLOURS and sides[1] not in _COLOURS
 
     def forward(self, images: Tensor) -> Tensor:
-        images = images * 255 if self.in_bytes else images
+        images = images * 255 + self.black if self.in_bytes else images
         if self.channels_last:
             return images.movedim(1, -1)
         return images.flatten(1) if len(self.sides) == 2 else images.squeeze(1) if len(self.sides) == 3 else images
@@ -46,10 +46,11 @@ class Session:
         return in_allowed_batches(self._run, self.form(images.detach().cpu()), *self.batch)
 
     def _run(self, batch: Tensor) -> object:
-        batch = batch.round().clamp(0, 255) if self.form.in_bytes else batch
+        batch = batch.round().clamp(self.form.black, self.form.black + 255) if self.form.in_bytes else batch
         feed = {self.session.get_inputs()[0].name: np.ascontiguousarray(batch.numpy(), self.dtype)}
         results = list(map(torch.from_numpy, self.session.run(self.outputs, feed)))
-        return dict(zip(self.outputs, results, strict=True)) if len(results) > 1 else results[0]
+        rows = {name: one for name, one in zip(self.outputs, results, strict=True) if one.ndim}
+        return rows if len(results) > 1 else results[0]
 
 
 def load_onnx(path: Path) -> LoadedModel:
@@ -73,7 +74,7 @@ def load_onnx(path: Path) -> LoadedModel:
         )
         # Dynamic quantisation scales a whole batch by its largest value.
         most = 1 if any(name.startswith("DynamicQuantize") for name in operators) else math.inf
-        form = InputForm(sides, in_bytes=dtype == np.uint8)
+        form = InputForm(sides, dtype)
         session = Session(path, form, dtype, (sides[0] or 1, sides[0] or most))
     except Exception as error:  # the two libraries have many kinds
         raise InputError(
@@ -86,7 +87,8 @@ def load_onnx(path: Path) -> LoadedModel:
     notes += ["Its input is bytes, so pixels are rounded to 255 levels."] * form.in_bytes
     try:
         graph = nn.Sequential(form, OnnxGraph(model, inputs[0].name, session.outputs, sides[0]))
-        twin = ("quantised" if any("Quantize" in name for name in operators) else "converted", graph)
+        is_quantised = any("Quantize" in name for name in operators)
+        twin = ("quantised" if is_quantised else "rounding" if form.in_bytes else "converted", graph)
     except NotImplementedError as error:
         twin = None
         notes.append(f"It is attacked as a black box, since {error} has no counterpart in torch here.")

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from torch import Tensor, nn
@@ -17,15 +18,8 @@ from robust_cusp.models.loading.onnx_operators import OPERATORS
 
 def _as_tensor(proto: onnx.TensorProto) -> Tensor:
     array = onnx.numpy_helper.to_array(proto)
-    # torch lacks 4-bit types, and arithmetic on some unsigned ones.
-    kind = (
-        "float32"
-        if array.dtype.kind == "f"
-        else array.dtype
-        if array.dtype.kind in "bi" or array.dtype == "u1"
-        else "i4"
-    )
-    return torch.from_numpy(array.astype(kind))
+    is_kept = array.dtype.kind in "biu" and array.dtype.name in dir(torch)  # torch lacks the 4-bit types
+    return torch.from_numpy(array.astype(array.dtype if is_kept else np.float32))
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:
@@ -41,22 +35,28 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
 
 class OnnxGraph(nn.Module):
     def __init__(self, model: onnx.ModelProto, source: str, outputs: list[str], fixed_batch: int | None) -> None:
-        """Raises NotImplementedError for an operator that it does not know."""
+        """Raises NotImplementedError if every output needs an operator that it does not know."""
         super().__init__()
-        self.source, self.outputs, self.fixed_batch = source, outputs, fixed_batch
+        self.source, self.fixed_batch = source, fixed_batch
         self.takes_any_batch: bool | None = None if fixed_batch else True
         opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
         constants: dict[str, Any] = {"": None} | {one.name: _as_tensor(one) for one in model.graph.initializer}
         self.nodes: list[tuple[Callable[..., Any], list[str], list[str], str]] = []
+        unknown: dict[str, str] = {}
         for node in model.graph.node:
-            if node.op_type not in OPERATORS:
-                raise NotImplementedError(f"its operator {node.op_type}")
+            blamed = next((unknown[name] for name in node.input if name in unknown), None)
+            if blamed or node.op_type not in OPERATORS:
+                unknown |= dict.fromkeys(filter(None, node.output), blamed or node.op_type)
+                continue
             attributes = {one.name: _attribute(one) for one in node.attribute}
             operator = partial(OPERATORS[node.op_type], **attributes, opset=opset, outputs=len(node.output))
             if all(name in constants for name in node.input):
                 constants |= _named(node.output, operator(*(constants[name] for name in node.input)))
             else:
                 self.nodes.append((operator, list(node.input), list(node.output), node.op_type))
+        self.is_named, self.outputs = len(outputs) > 1, [name for name in outputs if name not in unknown]
+        if not self.outputs:
+            raise NotImplementedError(f"its operator {unknown[outputs[0]]}")
         self.last_use = {name: number for number, node in enumerate(self.nodes) for name in node[1]}
         self.constants = [name for name in self.last_use if name and name in constants]
         for number, name in enumerate(self.constants):
@@ -81,7 +81,7 @@ class OnnxGraph(nn.Module):
             values |= _named(outputs, operator(*given))
             for name in {name for name in inputs if name and self.last_use[name] == number} - set(self.outputs):
                 del values[name]
-        return {name: values[name] for name in self.outputs} if len(self.outputs) > 1 else values[self.outputs[0]]
+        return {name: values[name] for name in self.outputs} if self.is_named else values[self.outputs[0]]
 
 
 def _named(names: Any, results: Any) -> dict[str, Tensor]:

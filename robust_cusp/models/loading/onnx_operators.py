@@ -154,7 +154,7 @@ def _dequantise(levels: Tensor, scale: Tensor, zero: Any = None, *, axis: int = 
 
 def _quantise(values: Tensor, scale: Tensor, zero: Any = None, *, axis: int = 1, **_: Any) -> Tensor:
     allowed = torch.iinfo(torch.uint8 if zero is None else zero.dtype)
-    is_relu = zero is None or bool((zero == allowed.min).all())
+    is_relu = zero is None or bool((zero.float() == allowed.min).all())
     levels = (values.relu() if is_relu else values) / _along(scale, values, axis) + _along(zero, values, axis)
     return levels.clamp(allowed.min, allowed.max)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from robust_cusp.errors import first_line
-from robust_cusp.models.model import Forward, Model, averaged
+from robust_cusp.models.model import Forward, Model
 from robust_cusp.models.output import Output
 from robust_cusp.models.views.backward import WAYS, Backward
 from robust_cusp.models.views.repairs.repair import Repair
@@ -48,6 +48,10 @@ class View:
         """With a repair's own values, even where the real model decides otherwise."""
         return replace(self, repair=self.repair and replace(self.repair, aligned=False))
 
+    def on_real_values(self) -> "View":
+        """For attacks that take no gradient, and so need no stand-ins."""
+        return replace(self, repair=self.repair and replace(self.repair, smooth=False))
+
     def as_differentiated(self) -> "View":
         """The function of which this view gives the true gradient."""
         return replace(self, repair=self.repair and replace(self.repair, aligned=False, smooth=True))
@@ -61,7 +65,9 @@ class View:
         run = partial(self.repair, self.model) if self.repair else partial(self.model, forward=fast_copy)
         softened = SoftRelus(self.softness) if self.softness and images.requires_grad else nullcontext()
         with softened, self.backward.recording():
-            return replace(averaged(run, images, self.draws), assumed=None) if self.draws > 1 else run(images)
+            return (
+                replace(self.model.averaged(run, images, self.draws), assumed=None) if self.draws > 1 else run(images)
+            )
 
     def climbed(self, output: Output) -> Tensor:
         """The values that attacks climb."""

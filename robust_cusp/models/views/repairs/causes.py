@@ -21,6 +21,8 @@ CAUSES = {
     "converted": ("it runs outside torch", "a float copy of its graph in torch"),
     "surrogate": ("it gives none that is of use", "the gradient of --surrogate"),
 }
+STEPS = ("rounding", "quantised", "threshold")
+BRIDGES = ("foreign", "opaque", "purified")
 
 
 class Cause(NamedTuple):

@@ -28,4 +28,7 @@ class Relative(Repair):
         for name, count in view.model.tally.take().items():
             setattr(model.tally, name, getattr(model.tally, name) + count)
         logits = straight_through(output.logits, climbed)
-        return replace(output, logits=logits, evidence=climbed, images=images), frozenset({Cause(self.kind)})
+        causes = frozenset({Cause(self.kind)})
+        if located and view.repair and self.kind != "surrogate":
+            causes |= {Cause(cause.kind) for cause in view.repair.guided(view.model, images, located)[1]}
+        return replace(output, logits=logits, evidence=climbed, images=images), causes

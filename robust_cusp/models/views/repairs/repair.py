@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -21,15 +20,15 @@ class Repair(ABC):
     """Stand-ins give the values too, so that the gradient is their true one."""
     aligned: bool = True
     """The class that the real model predicts is put in the lead, so that attacks stop when that model is wrong."""
-    splits_batches: ClassVar[bool] = False
-    """It must see each call of a model that takes one image at a time."""
+    singly: bool = False
+    """It must see each image on its own, since the model works on one at a time."""
 
     @abstractmethod
     def guided(self, model: Model, images: Tensor, located: bool = False) -> tuple[Output, frozenset[Cause]]:
         """The model's real output, with the values to climb as its `evidence`; and what had to be mended."""
 
     def __call__(self, model: Model, images: Tensor) -> Output:
-        if model.one_at_a_time and len(images) > 1 and self.splits_batches:
+        if self.singly and len(images) > 1:
             return joined([self(model, image) for image in images.split(1)])
         output = self.guided(model, images)[0]
         return replace(output, evidence=_led_by(output.ranking, output.prediction)) if self.aligned else output

@@ -21,7 +21,6 @@ class Replayed(Repair):
     tap: Tap | None
     """What is climbed in place of the output, if it can be found."""
     mends: Mends = field(default_factory=Mends)
-    splits_batches = True
 
     def guided(self, model: Model, images: Tensor, located: bool = False) -> tuple[Output, frozenset[Cause]]:
         needs_gradient = images.requires_grad and torch.is_grad_enabled()
@@ -79,10 +78,14 @@ def replayed_repairs(model: Model, images: Tensor) -> list[Repair]:
     """The most cautious first. Each is fitted on the first images that it is given."""
     few = images[: 1 if model.one_at_a_time else len(images)]
     output, tape = recorded(partial(model, few), [few])
-    found = (tap for tap in (Heads(), Neighbours()) if Replayed(tap)._tapped(tape, output, None))
-    tap: Tap | None = next(found, None)
+    found = ((tap, shadow) for tap in (Heads(), Neighbours()) if (shadow := Replayed(tap)._tapped(tape, output, None)))
+    tap: Tap | None
+    tap, shadow = next(found, (None, None))
     if tap is None and (number := feature_step(tape, *output.logits.shape)) is not None:
         tap = fitted_readout(model, images, width(tape.steps[number].results[0]))
+    loops = len(few) > 1 and len(Heads().steps(tape, *output.logits.shape)) >= len(few)
+    if shadow and not shadow.causes:  # the output is that head, and reading it needs no tape
+        tap = None
     repairs = [
         Replayed(tap),
         Replayed(None),
@@ -94,4 +97,7 @@ def replayed_repairs(model: Model, images: Tensor) -> list[Repair]:
         Replayed(tap, Mends(ripples=True, bypass=True)),
         Replayed(tap, Mends(ripples=True, bypass=True), smooth=True),
     ]
-    return [*repairs] if isinstance(tap, Heads) else [repairs[1], repairs[0], *repairs[2:]]
+    if not isinstance(tap, Heads):
+        repairs[:2] = repairs[1::-1]
+    singly = [Replayed(Heads(), Mends(ripples=True, bypass=bypass), singly=True) for bypass in (False, True) if loops]
+    return [*(replace(repair, singly=model.one_at_a_time) for repair in repairs), *singly]
