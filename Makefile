@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PARALLEL := OMP_NUM_THREADS=1 PYTEST_ADDOPTS="-n auto --maxprocesses 4"
 
 .PHONY: run test test-oldest lint
 
@@ -7,15 +8,15 @@ run: .venv/.run-ready
 	$(BIN)/robust-cusp attack --eps 0.01:0.3
 
 test: lint
-	$(BIN)/pytest
+	$(PARALLEL) $(BIN)/pytest
 
 test-oldest: | $(BIN)/python
 	$(BIN)/python -m pip install uv
 	$(BIN)/uv venv --clear --python $(BIN)/python .venv/oldest
 	$(BIN)/uv pip install --python .venv/oldest --resolution lowest-direct --editable ".[autoattack,hf,onnx,timm]" \
-		"onnxscript>=0.6" "pytest>=8"
+		"onnxscript>=0.6" "pytest>=8" "pytest-xdist>=3.5"
 	$(BIN)/uv pip install --python .venv/oldest --no-deps "torchattacks>=3.5.1"
-	.venv/oldest/bin/pytest
+	$(PARALLEL) .venv/oldest/bin/pytest
 
 lint: .venv/.test-ready
 	$(BIN)/ruff check .

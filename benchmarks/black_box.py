@@ -60,12 +60,13 @@ def main() -> None:
     parser.add_argument("--cifar10", default="cifar10", help="as for --data")
     parser.add_argument("--images", type=int, default=40)
     parser.add_argument("--models", nargs="+", default=list(EPSILONS))
+    parser.add_argument("--access", nargs="+", default=["labels", "scores"])
     options, rows = parser.parse_args(), []
     logging.disable(logging.WARNING)
     images, labels = first_images(options.cifar10, options.images)
     for name in options.models:
         fold_batch_norms(network := trained(name, options.weights), images[:1])
-        for access, norm in ((access, norm) for access in ("labels", "scores") for norm in EPSILONS[name]):
+        for access, norm in ((access, norm) for access in options.access for norm in EPSILONS[name]):
             eps, started = EPSILONS[name][norm], time.perf_counter()
             theirs = by_art(peer := Service(network, access), images, labels, norm, eps)
             limit, halfway = peer.queries // (2 * len(labels)), time.perf_counter()

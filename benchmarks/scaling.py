@@ -39,16 +39,20 @@ def main() -> None:
     jobs = {
         "review, class folders": ("folders", ["review", "--eps", "8/255", "--effort", "quick"]),
         "attack with pgd, .npz": ("data.npz", ["attack", "--eps", "1/255,8/255", "--attacks", "pgd"]),
+        "the same with --save-images": (
+            "data.npz",
+            ["attack", "--eps", "1/255,8/255", "--attacks", "pgd", "--save-images"],
+        ),
     }
     with tempfile.TemporaryDirectory() as scratch:
         for count in (few, 10 * few):
             Path(scratch, str(count)).mkdir()
             write_data(Path(scratch, str(count)), count)
-        for name, (data, command) in jobs.items():
+        for number, (name, (data, command)) in enumerate(jobs.items()):
             shared = ["-m", "robust_cusp", *command, "--model", f"{__file__}:build", "--device", "cpu"]
             small, large = (
                 run_measured(
-                    [*shared, "--data", f"{scratch}/{count}/{data}", "--out", f"{scratch}/{count}/{command[0]}"]
+                    [*shared, "--data", f"{scratch}/{count}/{data}", "--out", f"{scratch}/{count}/run{number}"]
                 )
                 for count in (few, 10 * few)
             )

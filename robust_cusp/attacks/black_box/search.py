@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from robust_cusp.threats.registry import THREATS
 
 # Shares of the allowance, and the most queries for an image.
 _FIRST_SQUARE, _LAST_SQUARE, _SQUARE_QUERIES, _LAST_SQUARE_QUERIES = 0.2, 0.15, 300, 3000
+_SQUARE_PAUSES = (1, 8, 18, 48, 98, 198, 498, 998)
 _STARTS, _MOST_STARTS = 5, 40
 _FEW_EPSILONS, _JITTERS = 4, 200
 # How many rounds of the walk each kind of first direction is worth.
@@ -163,15 +165,20 @@ class Scheduler:
         spare = self.confirming + 2 + HALVINGS
         if not len(rows) or (queries := min(most, int(share * self.oracle.left) // len(rows) - spare)) < 1:
             return
-        region = self._frontier(rows)
-        start = region.extreme(self.walk.direction[rows]) if polish else None
-        questions = Questions(self.oracle, self.labels[rows])
-        found = square(questions, region, self.generator, queries, start, first_query=4000 * polish)
-        won = found.success
-        self._offer(self.first, rows[won], found.images[won], region[won], "square", seen=True)
+        region, first_query = self._frontier(rows), 4000 * polish
+        images = region.extreme(self.walk.direction[rows]) if polish else region.square_start(self.generator)
+        places = torch.arange(len(rows), device=rows.device)
+        # In growing parts, so that each break is dated about right.
+        for done, until in pairwise([0, *(end for end in _SQUARE_PAUSES if end < queries - 1), queries]):
+            questions, part = Questions(self.oracle, self.labels[rows[places]]), region[places]
+            found = square(questions, part, self.generator, until - done - 1, images[places], first_query + done)
+            images[places], won = found.images, found.success
+            self._offer(self.first, rows[places[won]], found.images[won], part[won], "square", seen=True)
+            if not len(places := places[~won]):
+                break
         if not polish:
             going_on = self._wanted()[rows]
-            self._start_from(rows[going_on], found.images[going_on], _TRUST_IN_IMAGES)
+            self._start_from(rows[going_on], images[going_on], _TRUST_IN_IMAGES)
 
     def _wanted(self) -> Tensor:
         return torch.stack([goal.open for goal in self.goals]).any(dim=0)
