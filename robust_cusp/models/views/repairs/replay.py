@@ -180,7 +180,7 @@ class Replay:
 
     def _plainly(self, step: Step, arguments: dict[str, Any]) -> Any:
         real, first = step.results[0].tensor, next(iter(arguments.values()))
-        if step.name in ("to", "to_copy"):
+        if step.name in ("to", "to_copy", "clone"):
             return first.to(real.device, copy=True)
         if step.name in ("view", "unsafe_view"):  # a shadow may lie otherwise in memory
             return first.reshape(real.shape)
