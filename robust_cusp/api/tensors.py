@@ -194,14 +194,7 @@ def _diagnosed(task: Task, region: Region) -> Task:
     threshold, unflagged = torch.full_like(scores, limit), scores <= limit
     floor = threshold.minimum(scores.quantile(FLOOR_QUANTILE))
     decoys = region.centre[unflagged], clean.prediction[unflagged]
-    detector = Detector.of(
-        name,
-        diagnosis.scores.get(name, judge.scores[name]),
-        threshold,
-        floor,
-        lambda: decoys,
-        name not in diagnosis.flat_scores,
-    )
+    detector = Detector.of(name, judge.scores[name], threshold, floor, lambda: decoys, diagnosis)
     return replace(task, diagnosis=diagnosis, judge=judge, detector=detector)
 
 

@@ -47,7 +47,7 @@ class Segment:
 
     @classmethod
     def of(cls, file: str, total: int, start: int, images: np.ndarray) -> "Segment":
-        return cls(file, (total, *images.shape[1:]), start, len(images), zlib.crc32(images.tobytes()))
+        return cls(file, (total, *images.shape[1:]), start, len(images), zlib.crc32(np.ascontiguousarray(images).data))
 
     @property
     def header(self) -> bytes:

@@ -1,8 +1,10 @@
 """Where and how a run is carried out."""
 
+import io
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from robust_cusp.runtime.processes import SOLO, ProcessGroup
@@ -23,6 +25,16 @@ class NoJournal:
 
     def store(self, key: str, content: bytes) -> None:
         """Nothing is kept."""
+
+
+def pack(arrays: dict[str, Any]) -> bytes:
+    """Arrays as a journal keeps them."""
+    np.savez(buffer := io.BytesIO(), **arrays)
+    return buffer.getvalue()
+
+
+def unpack(content: bytes) -> dict[str, np.ndarray]:
+    return dict(np.load(io.BytesIO(content)))
 
 
 @dataclass(frozen=True)

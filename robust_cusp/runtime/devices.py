@@ -47,6 +47,16 @@ def is_device_fault(error: Exception) -> bool:
     )
 
 
+@contextmanager
+def unless_it_fails() -> Iterator[None]:
+    """For a trial that may not suit the user's model, and is then dropped. A device's fault still stops the run."""
+    try:
+        yield
+    except Exception as error:
+        if is_device_fault(error):
+            raise
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from robust_cusp.attacks.checks.diagnosis import Diagnosis
 from robust_cusp.models.output import Output, Score
 from robust_cusp.models.squashing import SquashRecorder
 from robust_cusp.scores.catalogue import GUIDES
@@ -32,9 +33,10 @@ class Detector:
 
     @classmethod
     def of(
-        cls, name: str, score: Score, threshold: Tensor, floor: Tensor, decoys: Decoys, has_gradient: bool
+        cls, name: str, score: Score, threshold: Tensor, floor: Tensor, decoys: Decoys, diagnosis: Diagnosis
     ) -> "Detector":
-        slope = unsquashed(score) if has_gradient else max_softmax
+        score = diagnosis.scores.get(name, score)
+        slope = max_softmax if name in diagnosis.flat_scores else unsquashed(score)
         return cls(name, score, GUIDES.get(name, slope), threshold, floor, slope, decoys)
 
     def __getitem__(self, rows: Tensor) -> "Detector":

@@ -1,6 +1,5 @@
 """Asking a black box, within an allowance. Answers are kept, so that a resumed search asks for none again."""
 
-import io
 import time
 import zlib
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from robust_cusp.attacks.objectives import Reading, leads
 from robust_cusp.models.model import Model
-from robust_cusp.runtime.context import Journal
+from robust_cusp.runtime.context import Journal, pack, unpack
 from robust_cusp.runtime.progress import Advance, unwatched
 
 _SECONDS_BETWEEN_SAVES = 30
@@ -34,9 +33,9 @@ class Oracle:
         self.log: list[tuple[int, np.ndarray]] = []
         """For each call, a checksum of its images, and their leads."""
         if stored := journal.load(key):
-            with np.load(io.BytesIO(stored)) as arrays:
-                self.allowance = int(arrays["allowance"])
-                self.log = list(zip(arrays["checksums"], np.split(arrays["leads"], arrays["ends"][:-1]), strict=True))
+            arrays = unpack(stored)
+            self.allowance = int(arrays["allowance"])
+            self.log = list(zip(arrays["checksums"], np.split(arrays["leads"], arrays["ends"][:-1]), strict=True))
         self.known = sum(len(answers) for _, answers in self.log)
 
     @property
@@ -68,8 +67,7 @@ class Oracle:
             checksums, answers = zip(*self.log, strict=True)
             ends = np.cumsum([len(part) for part in answers])
             arrays = {"checksums": np.array(checksums), "leads": np.concatenate(answers), "ends": ends}
-            np.savez(buffer := io.BytesIO(), allowance=self.allowance, **arrays)  # type: ignore[arg-type]
-            self.journal.store(self.key, buffer.getvalue())
+            self.journal.store(self.key, pack({"allowance": self.allowance, **arrays}))
         self.saved_at = time.monotonic()
 
     @torch.no_grad()

@@ -116,7 +116,8 @@ class Scheduler:
         self.oracle.count(self.confirming * len(rows))
         self.counts.update({"asked twice": len(rows), "changed its answer": int((~judgement.wrong).sum())})
         closer = goal.breaks.offer(rows, judgement, name).any()
-        self.first.breaks.offer(rows, judgement, name)
+        if goal is not self.first:
+            self.first.breaks.offer(rows, judgement, name)
         for each in self.goals:
             broken = torch.arange(len(each.breaks.grid), device=rows.device) >= each.breaks.level[:, None]
             each.found_after[broken & each.found_after.isnan()] = 1 + self.oracle.used / len(self.labels)

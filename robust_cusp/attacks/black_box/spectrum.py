@@ -6,7 +6,6 @@ from torch import Tensor
 _BANDS_PER_OCTAVE = 1.5
 _MEMORY, _POOLED_MEMORY, _ROUNDS_BETWEEN_CHANGES = 0.95, 0.98, 8
 # The noise follows the gradient's power less than in proportion, and never leaves a band out.
-_WHITENING = 1.0
 _FLOOR, _EXPONENT = 0.05, 0.7
 
 
@@ -31,7 +30,7 @@ class Spectrum:
 
         It grows whiter as the queries outnumber the pixels, since coloured noise gives a filtered gradient.
         """
-        exponent = 0.5 / (1 + (asked / (_WHITENING * self.shape.numel())).square())
+        exponent = 0.5 / (1 + (asked / self.shape.numel()).square())
         amplitude = (self.power ** exponent[:, None])[:, None, self.band, None]
         white = torch.randn(len(asked), each, *self.earlier.shape[1:], generator=generator, device=asked.device)
         noise = torch.fft.irfftn(torch.view_as_complex(white * amplitude), s=self.shape)

@@ -1,7 +1,5 @@
 """Racing the repairs of a model's gradient against each other, and against the gradient as it is."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -16,7 +14,7 @@ from robust_cusp.models.views.repairs.relative import Relative
 from robust_cusp.models.views.repairs.repair import Repair
 from robust_cusp.models.views.repairs.replayed import looks_plain, replayed_repairs
 from robust_cusp.models.views.view import View
-from robust_cusp.runtime.devices import is_device_fault, private_randomness
+from robust_cusp.runtime.devices import private_randomness, unless_it_fails
 from robust_cusp.threats.linf import LinfBall
 from robust_cusp.threats.region import unit
 
@@ -26,16 +24,6 @@ _FIRST_RADIUS, _GROWTH, _LAPS = 0.15 / 255, 1.3, 30
 _CLEARLY, _OUT_OF_THE_RUNNING = 0.4, 2.5
 _MOST_KEPT = 4
 _SAME_DIRECTION, _SAME_VALUES = 0.999, 0.01
-
-
-@contextmanager
-def unless_it_fails() -> Iterator[None]:
-    """A repair can only cost time, so one that does not suit the model is dropped."""
-    try:
-        yield
-    except Exception as error:
-        if is_device_fault(error):
-            raise
 
 
 def raced(plain: View, images: Tensor, labels: Tensor, in_doubt: bool) -> list[View]:

@@ -10,12 +10,12 @@ from torch.utils._pytree import tree_leaves
 from robust_cusp.attacks.adaptive.objectives import score_objective
 from robust_cusp.attacks.checks.differences import wrong_gradients
 from robust_cusp.attacks.checks.kinds import Check
-from robust_cusp.attacks.checks.race import unless_it_fails
 from robust_cusp.models.output import Output, Score
 from robust_cusp.models.views.repairs.causes import Cause, in_words
 from robust_cusp.models.views.repairs.replay import Mends, Replay, straight_through
 from robust_cusp.models.views.repairs.tape import key_of, recorded
 from robust_cusp.models.views.view import View
+from robust_cusp.runtime.devices import unless_it_fails
 
 _TESTED_IMAGES = 8
 _WIDEST_DIFFERENCED = 2048

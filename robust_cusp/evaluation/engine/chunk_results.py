@@ -4,7 +4,6 @@ import io
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +11,7 @@ from pydantic import BaseModel, ConfigDict
 
 from robust_cusp.evaluation.records import Evidence
 from robust_cusp.evaluation.saved_images import Segment
+from robust_cusp.runtime.context import pack, unpack
 
 
 class Notes(BaseModel):
@@ -56,12 +56,3 @@ def results_from_bytes(content: bytes) -> list[ChunkResult]:
         samples, notes = (arrays.pop(name).tobytes() for name in ("samples", "notes"))
         results.append(ChunkResult(pd.read_parquet(io.BytesIO(samples)), arrays, Notes.model_validate_json(notes)))
     return results
-
-
-def pack(arrays: dict[str, Any]) -> bytes:
-    np.savez(buffer := io.BytesIO(), **arrays)
-    return buffer.getvalue()
-
-
-def unpack(content: bytes) -> dict[str, np.ndarray]:
-    return dict(np.load(io.BytesIO(content)))

@@ -248,14 +248,8 @@ class ModelChunk:
     def _adaptive(self, name: str) -> Evasion:
         plan, subject = self.plan, self.subject
         levels = self._own(subject.thresholds[name]), self._own(subject.floors[name])
-        has_gradient, gated = name not in plan.diagnosis.flat_scores, self.settings.max_undetected is not None
-        detector = Detector.of(
-            name,
-            plan.diagnosis.scores.get(name, subject.scores[name]),
-            *levels,
-            partial(plan.decoys, name),
-            has_gradient,
-        )
+        detector = Detector.of(name, subject.scores[name], *levels, partial(plan.decoys, name), plan.diagnosis)
+        gated = self.settings.max_undetected is not None
         return Evasion(plan.diagnosis, self.judge, detector, self.clean, self.labels, self._generator(name), gated)
 
     def _record(self, attack: str, eps: float, judgement: Judgement, **extra: Any) -> None:

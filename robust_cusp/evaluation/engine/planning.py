@@ -106,8 +106,10 @@ def plan_for(
     images = first_images(probe, device, count)
     labels = torch.from_numpy(probe.labels[: len(images)]).to(device)
     generator = torch.Generator(device).manual_seed(settings.seed)
+    from_outside = subject.model.meter or set(settings.attacks) & set(OUTSIDERS)  # otherwise the race views them
+    relatives = subject.model.relatives if from_outside else ()
     with private_randomness(settings.seed, device):
-        surrogates = tuple(view_of(one, images, labels) for kind, one in subject.model.relatives if kind == "surrogate")
+        surrogates = tuple(view_of(one, images, labels) for kind, one in relatives if kind == "surrogate")
     if subject.model.meter:  # the self-checks on gradients would only cost queries
         diagnosis = replace(Diagnosis.unchecked(subject.model, images, labels), surrogates=surrogates)
         return Plan(number, subject, diagnosis, settings, known)

@@ -17,7 +17,7 @@ from robust_cusp.attacks.registry import ATTACKS, CLEAN, EIGHT_BIT, TRANSFER, WO
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError
 from robust_cusp.evaluation.engine.behaviour import Tryouts, changed_behaviour, take_probes
-from robust_cusp.evaluation.engine.chunk_results import ChunkResult, pack, unpack
+from robust_cusp.evaluation.engine.chunk_results import ChunkResult
 from robust_cusp.evaluation.engine.meters import metered
 from robust_cusp.evaluation.engine.planning import Plan, plan_for
 from robust_cusp.evaluation.engine.sharing import chunk_results
@@ -28,7 +28,7 @@ from robust_cusp.evaluation.results import Sweep
 from robust_cusp.evaluation.saved_images import KEPT_UNASKED, ImageFolder
 from robust_cusp.evaluation.settings import SweepSettings
 from robust_cusp.models.queries import QueryMeter
-from robust_cusp.runtime.context import Runtime
+from robust_cusp.runtime.context import Runtime, pack, unpack
 from robust_cusp.runtime.devices import private_randomness, true_float32
 from robust_cusp.runtime.provenance import provenance
 from robust_cusp.runtime.storage import digest_of

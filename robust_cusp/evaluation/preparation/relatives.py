@@ -22,6 +22,8 @@ _TRIED_IMAGES = 32
 def relatives_of(
     loaded: LoadedModel, surrogates: Sequence[LoadedModel], model: Model, split: Split, loans: ExitStack
 ) -> Iterator[tuple[str, Model]]:
+    if not (loaded.twin or surrogates):
+        return
     some = split.stratified(_TRIED_IMAGES, 0)
     images = first_images(some, model.device, _TRIED_IMAGES)
     labels = torch.from_numpy(some.labels[: len(images)]).to(model.device)

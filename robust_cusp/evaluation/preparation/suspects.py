@@ -17,7 +17,7 @@ from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.model import Model
 from robust_cusp.models.output import Output
 from robust_cusp.models.reading import as_logits, heads_in
-from robust_cusp.runtime.devices import is_device_fault
+from robust_cusp.runtime.devices import unless_it_fails
 from robust_cusp.threats.epsilon import parse_number
 
 _TRIED_IMAGES, _SCREENED_IMAGES = 200, 32
@@ -127,13 +127,10 @@ def _what_helps(trial: Trial, predictions: np.ndarray) -> str | None:
     part, right = trial.split[rows], predictions[rows] == trial.split.labels[rows]
     reached = {}
     for cure, guess in _suspects(trial):
-        try:
+        with unless_it_fails():  # images that the model refuses are not what it wants
             first = guess(part[:_SCREENED_IMAGES]) == part.labels[:_SCREENED_IMAGES]
             if first.sum() > right[:_SCREENED_IMAGES].sum():
                 reached[cure] = (guess(part) == part.labels).mean()
-        except Exception as error:  # the model refuses such images, so they are not what it wants
-            if is_device_fault(error):
-                raise
     reached |= dict(_other_labels(predictions, trial.split.labels))
     best = max(reached, key=reached.__getitem__)
     gain = reached[best] - right.mean()

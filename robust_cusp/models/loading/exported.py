@@ -35,7 +35,7 @@ class AnyBatchSize(nn.Module):
 def in_allowed_batches(forward: Callable[[Tensor], object], images: Tensor, fewest: int, most: float) -> object:
     def run(batch: Tensor) -> object:
         padding = batch[:1].expand(max(0, fewest - len(batch)), *batch.shape[1:])
-        return tree_map(lambda rows: torch.atleast_1d(rows)[: len(batch)], forward(torch.cat([batch, padding])))
+        return tree_map(lambda rows: rows[: len(batch)], forward(torch.cat([batch, padding])))
 
     return tree_map(lambda *parts: torch.cat(parts), *map(run, images.split(int(min(most, len(images))))))
 
