@@ -11,6 +11,10 @@ import torch
 
 from robust_cusp.runtime.devices import device_name, has_native_bf16
 
+WITHOUT_BF16 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+"""Holds an x86 CPU to what most laptops have."""
+ARITHMETICS = {"as it is": {}, "held to AVX2": WITHOUT_BF16}
+
 
 @dataclass(frozen=True)
 class Measured:

@@ -1,4 +1,4 @@
-"""Time and memory of the main job from an empty cache, with the accuracies it must reach."""
+"""Time and memory of the main job from an empty cache, beside version 0.2.0, with the accuracies that it reaches."""
 
 import argparse
 import json
@@ -6,29 +6,30 @@ import tempfile
 from pathlib import Path
 
 import pandas as pd
-import torch
-from common import print_table, run_measured
+import release
+from common import ARITHMETICS, print_table, run_measured
 
+from robust_cusp.runtime.devices import choose_device
 from robust_cusp.runtime.storage import CACHE_VARIABLE
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, help="keep the run in this folder")
+    parser.add_argument("--cpus", nargs="+", choices=list(ARITHMETICS), default=list(ARITHMETICS))
+    parser.add_argument("--versions", nargs="+", choices=["0.2.0", "now"], default=["0.2.0", "now"])
+    parser.add_argument("--out", type=Path, help="keep the runs in this folder")
+    options, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as scratch:
-        out = parser.parse_args().out or Path(scratch, "run")
-        command = ["-m", "robust_cusp", "attack", "--eps", "0.01:0.3", "--out", str(out)]
-        measured = run_measured(command, {CACHE_VARIABLE: scratch})
-        summary, samples = pd.read_csv(out / "summary.csv"), pd.read_parquet(out / "samples.parquet")
-        device = torch.device(json.loads((out / "run.json").read_text())["device"])
-    rows = []
-    for model, own in summary.groupby("model", sort=False):
-        clean = samples[(samples["model"] == model) & (samples["attack"] == "clean")]
-        recall = (clean["prediction"] == clean["label"]).groupby(clean["label"]).mean()
-        shares = own["accuracy"].iloc[0], recall.min(), own.loc[own["attack"] == "pgd", "accuracy"].iloc[-1]
-        rows.append([model, *(f"{share:.1%}" for share in shares)])
-    print_table(["Model", "Clean accuracy", "Lowest class recall", "PGD at 0.3"], rows, device)
-    print(f"\n{measured.seconds:.0f} s, {measured.peak_bytes / 1e9:.2f} GB at the peak")
+        commands = release.commands(Path(scratch))
+        for cpu, version in ((cpu, version) for cpu in options.cpus for version in options.versions):
+            out = Path(options.out or scratch, f"{version}, {cpu}")
+            environment = {CACHE_VARIABLE: f"{scratch}/cache {out.name}", **ARITHMETICS[cpu]}
+            measured = run_measured([*commands[version], "attack", "--eps", "0.01:0.3", "--out", str(out)], environment)
+            clean = pd.read_csv(out / "summary.csv").query("attack == 'clean'")["accuracy"]
+            gradients = json.loads((out / "run.json").read_text())["passes"]["backward"]
+            rows.append([cpu, version, f"{measured.seconds:.0f}", f"{measured.peak_bytes / 1e9:.2f}", f"{gradients:,}"])
+            rows[-1].append(f"{clean.min():.1%}")
+    print_table(["CPU", "Version", "Seconds", "Peak GB", "Gradients", "Lowest clean accuracy"], rows, choose_device())
 
 
 if __name__ == "__main__":

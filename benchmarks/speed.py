@@ -37,7 +37,7 @@ OURS = "robust-cusp"
 STAGES = {
     "self-checks": "robust_cusp.evaluation.engine.planning.diagnose",
     "steps": "robust_cusp.attacks.gradient.pgd.pgd",
-    "more steps for near misses": "robust_cusp.evaluation.engine.single_attacks.apgd",
+    "more steps for near misses": "robust_cusp.evaluation.engine.single_attacks.annealed",
 }
 Attack = Callable[[Tensor, Tensor], Tensor]
 
@@ -194,7 +194,7 @@ def main() -> None:
     parser.add_argument("--widths", type=int, nargs="+", default=[16, 64])
     parser.add_argument("--images", type=int, nargs="+", default=[500, 256], help="for PGD at each width")
     parser.add_argument(
-        "--epochs", type=int, nargs="+", default=[5, 1], help="of training on the sample, at each width"
+        "--epochs", type=int, nargs="+", default=[2, 1], help="of training on the sample, at each width"
     )
     parser.add_argument("--attacks", nargs="+", choices=["pgd", "fgsm"], default=["pgd", "fgsm"])
     parser.add_argument("--peers", nargs="+", choices=list(PEERS), default=list(PEERS))

@@ -16,7 +16,8 @@ from robust_cusp.data.split import Split
 from robust_cusp.models.networks.recipe import Recipe
 from robust_cusp.runtime.devices import choose_device
 from robust_cusp.training.batches import ResidentData
-from robust_cusp.training.loop import Trainer, initial_network
+from robust_cusp.training.loop import Trainer
+from robust_cusp.training.start import initial_network
 
 ROUNDS = 5
 

@@ -1,22 +1,25 @@
-"""The whole `attack` command on a user's torchvision ResNet-18, beside a whole script that uses torchattacks."""
+"""The whole `attack` command on a user's torchvision ResNet-18, beside torchattacks' bare loop."""
 
 import argparse
+import json
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 import torch
 import torchvision
 
-EPSILONS, STEPS = (0.5 / 255, 2 / 255), 20
+EPSILONS, STEPS = (0.25 / 255, 0.5 / 255, 1 / 255, 2 / 255), 20
 
 
 def build() -> torch.nn.Module:
     return torchvision.models.resnet18(num_classes=10)
 
 
-def peer_script(folder: Path, batch_size: int, steps: int = STEPS) -> None:
+def peer_script(folder: Path) -> None:
+    """Only its loop is timed, at its best batch size."""
     import torchattacks
 
     model, device = build().eval(), "cuda" if torch.cuda.is_available() else "cpu"
@@ -24,15 +27,20 @@ def peer_script(folder: Path, batch_size: int, steps: int = STEPS) -> None:
     model.to(device)
     with np.load(folder / "data.npz") as data:
         images, labels = torch.from_numpy(data["x"]).to(device) / 255, torch.from_numpy(data["y"]).to(device)
-    accuracies = []
-    for eps in EPSILONS:
-        attack, right = torchattacks.PGD(model, eps, 2.5 * eps / steps, steps), 0
-        for batch, truth in zip(images.split(batch_size), labels.split(batch_size), strict=True):
-            attacked = attack(batch, truth)
-            with torch.no_grad():
-                right += int((model(attacked).argmax(dim=1) == truth).sum())
-        accuracies.append(right / len(labels))
-    np.save(folder / "peer.npy", accuracies)
+
+    def loop(batch_size: int, epsilons: tuple[float, ...] = EPSILONS[:1], steps: int = 1) -> tuple[float, list[float]]:
+        started, accuracies = time.perf_counter(), []
+        for eps in epsilons:
+            attack, right = torchattacks.PGD(model, eps, 2.5 * eps / steps, steps), 0
+            for batch, truth in zip(images.split(batch_size), labels.split(batch_size), strict=True):
+                attacked = attack(batch, truth)
+                with torch.no_grad():
+                    right += int((model(attacked).argmax(dim=1) == truth).sum())
+            accuracies.append(right / len(labels))
+        return time.perf_counter() - started, accuracies
+
+    size = min((64, 128, 256, 512), key=lambda size: min(loop(size)[0] for _ in range(2)))
+    (folder / "peer.json").write_text(json.dumps(loop(size, EPSILONS, STEPS)))
 
 
 def write_files(folder: Path, count: int, side: int) -> None:
@@ -53,48 +61,29 @@ def write_files(folder: Path, count: int, side: int) -> None:
 
 
 def main() -> None:
-    import time
-
     import pandas as pd
-    from common import print_table, run_measured
+    from common import ARITHMETICS, print_table, run_measured
 
     from robust_cusp.runtime.devices import choose_device
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=512)
-    parser.add_argument("--side", type=int, default=64)
-    options = parser.parse_args()
+    parser.add_argument("--side", type=int, default=32)
+    options, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        write_files(folder, options.images, options.side)
-
-        def trial(batch_size: int) -> float:
-            started = time.perf_counter()
-            peer_script(folder, batch_size, steps=1)
-            return time.perf_counter() - started
-
-        trial(64)
-        size = min((32, 64, 128, 256), key=trial)
-        theirs = run_measured([__file__, "peer", scratch, str(size)])
-        files = ["--weights", f"{scratch}/weights.pt", "--data", f"{scratch}/data.npz", "--out", f"{scratch}/run"]
-        attack = ["--attacks", "pgd", "--eps", ",".join(map(str, EPSILONS))]
-        ours = run_measured(["-m", "robust_cusp", "attack", "--model", f"{__file__}:build", *files, *attack])
-        results = {
-            f"torchattacks, batch {size}": (theirs, np.load(folder / "peer.npy")),
-            "robust-cusp, with its report": (ours, pd.read_csv(folder / "run/summary.csv")["accuracy"][1:]),
-        }
-    rows = [
-        [
-            name,
-            f"{run.seconds:.0f}",
-            f"{theirs.seconds / run.seconds:.2f}",
-            ", ".join(f"{100 * a:.1f}" for a in accuracies),
-        ]
-        for name, (run, accuracies) in results.items()
-    ]
-    print_table(["Tool", "Seconds", "Times torchattacks", "Accuracy, %"], rows, choose_device())
+        write_files(folder := Path(scratch), options.images, options.side)
+        files = ["--model", f"{__file__}:build", "--weights", f"{scratch}/weights.pt", "--data", f"{scratch}/data.npz"]
+        attack = ["-m", "robust_cusp", "attack", "--attacks", "pgd", "--eps", ",".join(map(str, EPSILONS))]
+        for name, environment in ARITHMETICS.items():
+            run_measured([__file__, "peer", scratch], environment)
+            theirs, their_curve = json.loads((folder / "peer.json").read_text())
+            ours = run_measured([*attack, *files, "--out", str(folder / name)], environment).seconds
+            curves = (pd.read_csv(folder / name / "summary.csv")["accuracy"][1:], their_curve)
+            rows.append([name, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}"])
+            rows[-1] += [", ".join(f"{100 * accuracy:.1f}" for accuracy in curve) for curve in curves]
+    header = ["CPU", "Our seconds", "torchattacks'", "Times as fast", "Our accuracy, %", "Theirs"]
+    print_table(header, rows, choose_device())
 
 
 if __name__ == "__main__":
-    # The peer's process imports nothing of ours, so that it pays only for its own start.
-    peer_script(Path(sys.argv[2]), int(sys.argv[3])) if sys.argv[1:2] == ["peer"] else main()
+    peer_script(Path(sys.argv[2])) if sys.argv[1:2] == ["peer"] else main()

@@ -55,7 +55,8 @@ class PretendGpu(TorchFunctionMode):
             return result
         given = tensors([args, kwargs])
         placed, target = any(map(is_placed, given)), kwargs.get("device")
-        self.waits += placed and name in WAITS
+        by_mask = name in ("__getitem__", "__setitem__") and any(one.dtype == torch.bool for one in tensors(args[1]))
+        self.waits += placed and (name in WAITS or by_mask)
         if name == "to":
             copy = kwargs.pop("copy", False)
             target, dtype, _, layout = torch._C._nn._parse_to(*args[1:], **kwargs)

@@ -6,7 +6,13 @@ import pytest
 import torch
 from torch import nn
 
-from robust_cusp.models.views.convolutions import PixelConv, WinogradConv, convolutions_to_bf16, use_winograd
+from robust_cusp.models.views.convolutions import (
+    DenseConv,
+    PixelConv,
+    WinogradConv,
+    speed_up_convolutions,
+    use_winograd,
+)
 
 
 def relative_error(found, expected):
@@ -61,18 +67,30 @@ def test_float32_maps_never_go_through_winograd(monkeypatch):
         (2, 3, 2, 4, (5, 6)),
     ],
 )
-def test_the_first_layer_gives_the_convolution_and_the_image_gradient(channels, kernel, stride, padding, size):
+@pytest.mark.parametrize(("dtype", "error"), [(torch.bfloat16, 0.01), (torch.float32, 1e-5)])
+def test_the_first_layer_gives_the_convolution_and_its_gradient(channels, kernel, stride, padding, size, dtype, error):
     torch.manual_seed(0)
     plain, images = nn.Conv2d(channels, 8, kernel, stride, padding), torch.rand(3, channels, *size)
-    convolutions_to_bf16(holder := nn.Sequential(copy.deepcopy(plain)).requires_grad_(False))
+    speed_up_convolutions(holder := nn.Sequential(copy.deepcopy(plain)).requires_grad_(False), images, dtype)
     assert isinstance(holder[0], PixelConv)
     found, expected = (output_and_gradients(layer, images, []) for layer in (holder, plain))
-    assert max(map(relative_error, found, expected)) < 0.01
+    assert max(map(relative_error, found, expected)) < error
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 2), (1, 3), (4, 1)])
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(3, 1, 1), (3, 2, 1), ((3, 5), (2, 1), (2, 2))])
+def test_a_dense_layer_stands_in_on_maps_smaller_than_the_kernel(size, kernel, stride, padding):
+    torch.manual_seed(0)
+    plain, maps = nn.Conv2d(6, 9, kernel, stride, padding, bias=stride == 1), torch.randn(5, 6, *size)
+    speed_up_convolutions(holder := nn.Sequential(copy.deepcopy(plain)).requires_grad_(False), maps, torch.float32)
+    assert isinstance(holder[0], DenseConv)
+    found, expected = (output_and_gradients(layer, maps, []) for layer in (holder, plain))
+    assert max(map(relative_error, found, expected)) < 1e-5
 
 
 def test_the_first_layer_sees_a_step_that_bf16_pixels_would_lose():
     layer = nn.Conv2d(1, 1, 1).requires_grad_(False)
     layer.weight.fill_(1000), layer.bias.fill_(-750)
-    convolutions_to_bf16(layer := nn.Sequential(layer))
+    speed_up_convolutions(layer := nn.Sequential(layer), torch.zeros(1, 1, 1, 1), torch.bfloat16)
     with torch.autocast("cpu", torch.bfloat16):
         assert float(layer(torch.full((1, 1, 1, 1), 0.751))) == pytest.approx(1, abs=0.01)

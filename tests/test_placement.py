@@ -14,7 +14,10 @@ from toys import Apply, linear, right, survives, write_shapes
 
 import robust_cusp
 from robust_cusp.attacks.black_box.square import square
+from robust_cusp.attacks.gradient.annealed import annealed
+from robust_cusp.attacks.gradient.apgd import apgd
 from robust_cusp.attacks.gradient.linear import linear_optima
+from robust_cusp.attacks.gradient.pgd import pgd
 from robust_cusp.attacks.objectives import leads, margin, top_rivals
 from robust_cusp.data.sources import load_dataset
 from robust_cusp.evaluation.engine import chunk
@@ -24,8 +27,10 @@ from robust_cusp.models.views.view import View
 from robust_cusp.runtime import processes
 from robust_cusp.scores.names import SCORES
 from robust_cusp.threats.linf import LinfBall
+from robust_cusp.threats.registry import THREATS
 from robust_cusp.training.batches import ResidentData
-from robust_cusp.training.loop import Trainer, initial_network
+from robust_cusp.training.loop import Trainer
+from robust_cusp.training.start import initial_network
 
 DEVICES = ["cuda:0", "mps:0"]
 
@@ -117,12 +122,24 @@ def test_scores_in_numpy_or_float64_or_with_their_own_weights_work(device):
         np.testing.assert_allclose(rows[name][:20], model(images).detach().sum(dim=1), atol=1e-4)
 
 
-def test_square_seldom_waits_for_the_device():
+@pytest.mark.parametrize("threat", THREATS)
+@pytest.mark.parametrize(
+    ("attack", "waits"),
+    [
+        (lambda objective, region: pgd(objective, region.centre, region, 32), 0),
+        (lambda objective, region: apgd(objective, region.centre, region, 32), 0),
+        (lambda objective, region: apgd(objective, region.centre, region, 32, stop_early=True), 8),
+        (lambda objective, region: annealed(objective, region.centre, region, 32, softness=(0.3, 0.01)), 8),
+        (lambda objective, region: square(objective, region, torch.Generator(region.centre.device), 32), 2),
+    ],
+)
+def test_attacks_seldom_wait_for_the_device(threat, attack, waits):
     model, images, labels = linear(count=10)
     with pretend_gpu("cuda:0") as gpu:
         view, there = View(Model.of(model, gpu.device)), (images.to(gpu.device), labels.to(gpu.device))
-        square(margin(view, there[1]), LinfBall.around(there[0], 0.001), torch.Generator(gpu.device), queries=160)
-    assert gpu.errors == [] and 0 < gpu.waits <= 20
+        region, gpu.waits = THREATS[threat].around(there[0], 0.01), 0
+        attack(margin(view, there[1]), region)
+    assert (gpu.errors, gpu.waits) == ([], waits)
 
 
 def test_a_chunk_that_does_not_fit_is_done_in_halves(monkeypatch):

@@ -45,7 +45,7 @@ def missed_evasions():
 
 @pytest.mark.parametrize(
     ("missed", "most", "search", "first_stages"),
-    [(missed_breaks, 1, worst_case, 5), (missed_evasions, 25, adaptive, 4)],  # of 260 and 220
+    [(missed_breaks, 1, worst_case, 5), (missed_evasions, 25, adaptive, 5)],  # of 260 and 220
 )
 def test_the_search_finds_what_can_be_found_and_needs_its_later_stages(missed, most, search, first_stages, monkeypatch):
     assert missed() <= most

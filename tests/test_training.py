@@ -17,7 +17,9 @@ from robust_cusp.models.networks.saving import load_model, save_model
 from robust_cusp.models.views.fast_copy import fast_copies
 from robust_cusp.training import losses
 from robust_cusp.training.batches import ResidentData
-from robust_cusp.training.loop import Trainer, initial_network
+from robust_cusp.training.loop import Trainer
+from robust_cusp.training.muon import orthogonalised
+from robust_cusp.training.start import initial_network
 from robust_cusp.training.store import ModelStore
 
 CPU = torch.device("cpu")
@@ -68,6 +70,35 @@ def test_methods_share_initial_weights_and_batches(data):
         seen[method] = inputs
     for method in ("cusp", "dirichlet"):
         torch.testing.assert_close(seen[method], seen["baseline"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(8, 72), (16, 8)])
+def test_muon_steps_keep_the_gradients_singular_vectors_and_even_out_their_sizes(shape):
+    gradient = np.random.default_rng(0).normal(size=shape)
+    left, _, right = np.linalg.svd(gradient, full_matrices=False)
+    uneven = torch.tensor(left * np.geomspace(1000, 50, 8) @ right).float()
+    sizes = left.T @ orthogonalised(uneven[None])[0].float().numpy() @ right.T
+    assert np.abs(sizes - np.diag(np.diag(sizes))).max() < 0.1 and 0.6 < np.diag(sizes).min() < sizes.max() < 1.3
+
+
+def test_the_first_layer_whitens_the_images():
+    train = load_dataset(None).train[:600]
+    network = initial_network(replace(RECIPE, width=9), train)
+    maps = network.backbone.stem(network.normalise(torch.from_numpy(train.images()))).transpose(0, 1).flatten(1)
+    torch.testing.assert_close(maps @ maps.T / maps.shape[1], torch.eye(9), rtol=0, atol=0.2)
+
+
+def test_only_a_long_training_starts_on_smaller_images(monkeypatch):
+    train, sides = load_dataset(None).train[:64], []
+    monkeypatch.setattr(Trainer, "_take_gradients", lambda _, images, *rest: sides.append(images.shape[2]))
+    monkeypatch.setattr("robust_cusp.training.muon.Muon.step", lambda _: None)
+    for epochs, expected in ((200, {28: 400}), (500, {16: 300, 20: 200, 28: 500})):
+        recipe = replace(RECIPE, epochs=epochs)
+        trainer = Trainer(initial_network(recipe, train), ResidentData(train, CPU), recipe)
+        sides.clear()
+        for _ in range(epochs):
+            trainer.train_epoch()
+        assert sides == [side for side, steps in expected.items() for _ in range(steps)]
 
 
 def test_augmentation_only_shifts_and_mirrors(data):

@@ -297,3 +297,26 @@ def test_l2_breaks_are_not_lost_to_rounding_on_large_images():
     result = worst(*toy, "l2", attacks="fgm,worst-case")
     assert_exact(result, toy, "l2")
     assert "invalid-results" not in finding_ids(result)
+
+
+def test_a_distant_class_that_moves_fast_is_found_among_a_thousand_with_few_gradients():
+    model, images, _ = linear(classes=1000, count=20)
+    with torch.no_grad():
+        model[1].weight[7] = 400 * torch.eye(36)[:4].sum(dim=0)
+        images[:, 0, 0, :4] = 0.5
+        model[1].bias[7] = -800 - 5
+        toy = model, images, model(images).argmax(dim=1)
+        assert ((model(images) > model(images)[:, 7:8]).sum(dim=1) > 500).all()
+    result = robust_cusp.sweep(model, toy[1:], (0.003, 0.01), attacks="worst-case")
+    assert 0 == survives(*toy, 0.01).sum() < survives(*toy, 0.003).sum()
+    for eps in (0.003, 0.01):
+        np.testing.assert_array_equal(right(result, "worst-case", eps), survives(*toy, eps))
+
+
+def test_a_fine_grid_of_epsilons_is_exact_and_costs_little_more_than_a_coarse_one():
+    toy = linear(count=20)
+    coarse, fine = (robust_cusp.review(toy[0], toy[1:], grid) for grid in ("0.05:0.2:0.05", "0.0005:0.2:0.0005"))
+    assert sum(fine.record["passes"].values()) < 10 * sum(coarse.record["passes"].values())
+    for eps in fine.record["settings"]["eps"][::7]:
+        clear = np.abs(worst_lead(*toy, eps)) > 1e-3
+        assert (right(fine, "worst-case", eps) == survives(*toy, eps))[clear].all()

@@ -5,6 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+_PACKED_VALUES = 4_000_000
+
+
+def pairs_at_once(images: Tensor) -> int:
+    """How many pairs of an image and a rival class an attack may hold: no fewer than the chunk has images."""
+    return max(len(images), _PACKED_VALUES // images[0].numel())
+
 
 @dataclass
 class Budget:

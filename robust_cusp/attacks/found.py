@@ -41,3 +41,14 @@ class Found:
         self.value[rows] = torch.where(better, reading.value, value)
         self.success[rows] = success | reading.success
         return better
+
+
+def still_open(found: Found, rows: Tensor, taken: int, interval: int = 4) -> Tensor | None:
+    """The places in `rows` of the images that have not succeeded; None to go on with all.
+
+    Finding out waits for an accelerator, which then stands idle. So there it is done once in `interval` steps.
+    """
+    if rows.device.type != "cpu" and (taken + 1) % interval:
+        return None
+    kept = (~found.success[rows]).nonzero()[:, 0]
+    return kept if len(kept) < len(rows) else None

@@ -1,5 +1,7 @@
 """The commands."""
 
+import atexit
+import gc
 import inspect
 import io
 import shlex
@@ -20,6 +22,7 @@ from robust_cusp.errors import InputError, exits_refused, first_line
 Typed = dict[str, Any]
 """The options that were given, as text."""
 NOT_PASSED, BAD_INPUT, CRASHED = 1, 2, 3
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -149,6 +152,9 @@ def report(run: Annotated[Path, typer.Argument(help="A run's folder.")]) -> None
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot take ε
         sys.stdout.reconfigure(errors="replace")
+    # Looking for cycles among the libraries' objects would add a second to their import, and another to the exit.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="robust-cusp")
     except InputError as error:

@@ -127,9 +127,9 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     width: Annotated[int | None, Option("Training", _TRAINERS, "N", v.whole(1, 256),
         "PreActResNet18's base width. Default: 64; 16 on the sample.")] = None
     epochs: Annotated[int | None, Option("Training", _TRAINERS, "N", v.whole(1, 10_000),
-        "Default: 30; 5 on the sample.")] = None
+        "Default: 30; 2 on the sample.")] = None
     learning_rate: Annotated[float | None, Option("Training", _TRAINERS, "RATE", v.number(1e-7, 1),
-        "AdamW's peak rate. Default: 0.003.")] = None
+        "AdamW's peak rate, which Muon's follows. Default: 0.003.")] = None
     train_batch_size: Annotated[int | None, Option("Training", "attack experiment", "N", v.whole(2, 65_536),
         "Default: 128.")] = None
     shift: Annotated[int | None, Option("Training", _TRAINERS, "PIXELS", v.whole(0, 64),

@@ -14,7 +14,7 @@ from robust_cusp.models.networks.recipe import METHODS, Recipe
 from robust_cusp.scores.names import SCORE_METHODS
 from robust_cusp.threats.registry import DEFAULT_THREAT, THREATS
 
-QUICK_WIDTH, QUICK_EPOCHS, QUICK_SAMPLES = 16, 5, 500
+QUICK_WIDTH, QUICK_EPOCHS, QUICK_SAMPLES = 16, 2, 500
 
 
 def read_request(command: str, given: Mapping[str, Any]) -> Options:

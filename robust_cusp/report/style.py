@@ -36,6 +36,7 @@ class CaptionedFigure:
         with mpl.rc_context({"pdf.fonttype": 42}):
             metadata: dict[str, Any] = {"CreationDate": None} if kind == "pdf" else {}
             self.figure.savefig(buffer := io.BytesIO(), format=kind, dpi=150, metadata=metadata)
+        self.figure.set_layout_engine("none")  # laying it out again would take as long as drawing it
         return buffer.getvalue()
 
 

@@ -70,8 +70,10 @@ def has_native_bf16(device: torch.device) -> bool:
     """Emulated bf16 is slower than float32, so only real instructions count."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return device.type == "cpu" and bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+    # ATEN_CPU_CAPABILITY may hold torch to less than the CPU has.
+    if device.type != "cpu" or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:

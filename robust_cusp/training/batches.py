@@ -11,6 +11,8 @@ from robust_cusp.data.limits import MAX_RESIDENT_BYTES, check_bytes
 from robust_cusp.data.split import Split
 from robust_cusp.runtime.devices import is_out_of_memory
 
+_SMALLEST_SIDE = 16
+
 
 class ResidentData:
     def __init__(self, split: Split, device: torch.device) -> None:
@@ -47,6 +49,12 @@ class ResidentData:
         for rows in order.tensor_split(self.batch_count(batch_size)):
             images = self.images[rows.to(self.images.device)].to(device)
             yield _shifted(images, shift, offsets[rows], mirrored[rows]), self.labels[rows]
+
+
+def shrunk(images: Tensor, scale: float) -> Tensor:
+    """To sides that halve evenly twice, of at least 16 pixels."""
+    size = [min(side, max(_SMALLEST_SIDE, int(side * scale / 4) * 4)) for side in images.shape[2:]]
+    return images if scale == 1 else functional.interpolate(images, size, mode="bilinear", antialias=True)
 
 
 def _shifted(images: Tensor, shift: int, offsets: Tensor, mirrored: Tensor) -> Tensor:

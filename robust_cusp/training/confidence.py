@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -36,16 +37,16 @@ class Examples:
 
 def augmented_examples(network: Network, data: ResidentData, recipe: Recipe) -> Examples:
     """A classifier makes few errors on the images it learnt, so they are shifted further until it makes enough."""
-    device, parts, errors = data.device, [], 0
-    for extra in range(_MOST_PASSES):
-        for images, labels in data.epoch(
-            256, recipe.shift + extra, recipe.flip, derived_seed("confidence", recipe.seed, extra)
-        ):
-            with torch.no_grad(), mixed_precision(device):
-                output = network(images)
-            parts.append((output.features, output.logits, labels))
-            errors += (output.prediction != labels).sum()
-        if errors >= _ENOUGH_ERRORS:
+    batches = chain.from_iterable(
+        data.epoch(256, recipe.shift + extra, recipe.flip, derived_seed("confidence", recipe.seed, extra))
+        for extra in range(_MOST_PASSES)
+    )
+    parts, errors = [], 0
+    for images, labels in batches:
+        with torch.no_grad(), mixed_precision(data.device):
+            output = network(images)
+        parts.append((output.features, output.logits, labels))
+        if (errors := errors + int((output.prediction != labels).sum())) >= _ENOUGH_ERRORS:
             break
     return Examples(*(torch.cat(column) for column in zip(*parts, strict=True)))
 

@@ -9,39 +9,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError
-from robust_cusp.models.networks.network import Architecture, Network
-from robust_cusp.models.networks.patterns import make_patterns
+from robust_cusp.models.networks.network import Network
 from robust_cusp.models.networks.recipe import Recipe
 from robust_cusp.models.views.convolutions import use_winograd
-from robust_cusp.runtime.devices import is_out_of_memory, mixed_precision, private_randomness
+from robust_cusp.runtime.devices import is_out_of_memory, mixed_precision
 from robust_cusp.runtime.processes import SOLO, ProcessGroup
 from robust_cusp.runtime.progress import Advance, unwatched
 from robust_cusp.runtime.storage import derived_seed
 from robust_cusp.training.adversarial import perturb
-from robust_cusp.training.batches import ResidentData
+from robust_cusp.training.batches import ResidentData, shrunk
 from robust_cusp.training.methods import dissolved_loss, method_loss
+from robust_cusp.training.muon import Muon
 
 DISSOLVE_POWER = 10
 MAX_GRADIENT_NORM = 5.0
 _SMALLEST_PART = 4
-
-
-def initial_network(recipe: Recipe, train: Split) -> Network:
-    patterns = make_patterns(recipe.patterns, train.class_names, recipe.pattern_size) if recipe.surrogate else None
-    pattern_shape = None if patterns is None else (patterns.shape[1], patterns.shape[2], patterns.shape[3])
-    architecture = Architecture(
-        recipe.method, recipe.backbone, recipe.width, train.shape, train.class_names, pattern_shape
-    )
-    with private_randomness(recipe.seed, torch.device("cpu")):
-        network = Network(architecture)
-    if patterns is not None:
-        network.head.get_buffer("patterns").copy_(patterns)
-    pixels = torch.from_numpy(next(train.stratified(1000, seed=0).chunks()).images())
-    network.normalise.mean.copy_(pixels.mean(dim=(0, 2, 3))[:, None, None])
-    network.normalise.std.copy_(pixels.std(dim=(0, 2, 3)).clamp_min(0.01)[:, None, None])
-    return network
+_WARM_UP = 0.05
+_MUON_RATE, _MUON_DECAY = 12, 0.2
+"""As multiples of AdamW's."""
+_FULL_SIZE_STEPS = 500
 
 
 @dataclass
@@ -63,14 +50,7 @@ class Trainer:
         if self.network.confidence is not None:
             self.network.confidence.requires_grad_(False)
         self.weights = [weight for weight in self.network.parameters() if weight.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {
-                "params": [weight for weight in self.weights if weight.ndim > 1],
-                "weight_decay": self.recipe.weight_decay,
-            },
-            {"params": [weight for weight in self.weights if weight.ndim == 1], "weight_decay": 0.0},
-        ]
-        self.optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+        self.optimisers = self._optimisers()
         self.batch_size = max(self.recipe.batch_size, 8 * self.group.size)
         self.steps_per_epoch = self.data.batch_count(self.batch_size)
         self.forward: nn.Module = self.network
@@ -78,12 +58,25 @@ class Trainer:
             self._rehearse()
             self.forward = DistributedDataParallel(self.network)
 
+    def _optimisers(self) -> list[torch.optim.Optimizer]:
+        """Muon takes the convolutions after the first, if batch norm makes up for its steps' fixed size."""
+        layers, decay = list(self.network.backbone.modules()), self.recipe.weight_decay
+        kernels = [layer.weight for layer in layers if isinstance(layer, nn.Conv2d)][1:]
+        kernels *= any(isinstance(layer, nn.BatchNorm2d) for layer in layers)
+        others = [weight for weight in self.weights if not any(weight is kernel for kernel in kernels)]
+        groups: list[dict[str, Any]] = [
+            {"params": [weight for weight in others if weight.ndim > 1], "weight_decay": decay},
+            {"params": [weight for weight in others if weight.ndim == 1], "weight_decay": 0.0},
+        ]
+        adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+        return [adam, Muon(kernels, _MUON_DECAY * decay)] if kernels else [adam]
+
     def _rehearse(self) -> None:
         """Finds how many parts a batch needs. Once processes wait for each other's gradients, none can start again."""
         untouched = copy.deepcopy(self.network.state_dict())
         images, labels = next(self.data.epoch(self.batch_size, shift=0, flip=False, seed=0))
         share = slice(0, None, self.group.size)
-        # Room for what comes later: AdamW's two moments, and the buckets in which gradients are shared.
+        # Room for what comes later: the optimisers' moments, and the buckets in which gradients are shared.
         reserved = [weight.new_empty(3, *weight.shape) for weight in self.weights]
         self._take_gradients(images[share], labels[share], 1.0, torch.Generator(self.device))
         del reserved
@@ -92,14 +85,15 @@ class Trainer:
     def state(self) -> dict[str, Any]:
         return {
             "network": self.network.state_dict(),
-            "optimiser": self.optimiser.state_dict(),
+            "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
             "epochs": self.epochs_done,
             "parts": self.parts,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict(state["network"])
-        self.optimiser.load_state_dict(state["optimiser"])
+        for optimiser, stored in zip(self.optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(stored)
         self.epochs_done, self.parts = state["epochs"], max(self.parts, state["parts"])
 
     def train_epoch(self, advance: Advance = unwatched) -> None:
@@ -109,23 +103,34 @@ class Trainer:
         share = slice(self.group.rank, None, self.group.size)
         for step, (images, labels) in enumerate(self.data.epoch(self.batch_size, recipe.shift, recipe.flip, seed)):
             progress = (self.epochs_done + (step + 0.5) / self.steps_per_epoch) / recipe.epochs
-            for group in self.optimiser.param_groups:
-                group["lr"] = recipe.learning_rate * min(progress / 0.2, (1 - progress) / 0.8)
-            self._take_gradients(images[share], labels[share], progress, generator)
+            images = shrunk(images[share], self._scale(progress))
+            self._take_gradients(images, labels[share], progress, generator)
             nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM, foreach=self.device.type != "mps")
-            self.optimiser.step()
+            rate = recipe.learning_rate * min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
+            for optimiser in self.optimisers:
+                for group in optimiser.param_groups:
+                    group["lr"] = rate * (_MUON_RATE if isinstance(optimiser, Muon) else 1)
+                optimiser.step()
             advance(1 / self.steps_per_epoch)
         self.network.eval()
         self.epochs_done += 1
         if not all(weight.isfinite().all() for weight in self.weights):
             raise InputError(f"Training {recipe.method} diverged in epoch {self.epochs_done}. Lower --learning-rate.")
 
+    def _scale(self, progress: float) -> float:
+        """A network that pools its last maps learns the coarse shapes from smaller images, in less time. That takes
+        up to half of a training that is long enough to adapt to the full size afterwards."""
+        if self.recipe.backbone != Recipe.backbone or self.recipe.adversarial_eps:
+            return 1.0
+        until = min(0.5, 1 - _FULL_SIZE_STEPS / (self.steps_per_epoch * self.recipe.epochs))
+        return 0.5 if progress < 0.6 * until else 0.75 if progress < until else 1.0
+
     def _take_gradients(self, images: Tensor, labels: Tensor, progress: float, generator: torch.Generator) -> None:
         """Out of memory, the training set leaves the device. After that, the batch goes through in twice as many
         parts, whose gradients add up."""
         shared = self.forward if isinstance(self.forward, DistributedDataParallel) else None
         while True:
-            self.optimiser.zero_grad()
+            self.network.zero_grad()
             parts = zip(images.tensor_split(self.parts), labels.tensor_split(self.parts), strict=True)
             try:
                 for number, (part, truth) in enumerate(parts, 1):

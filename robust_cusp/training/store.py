@@ -26,9 +26,10 @@ from robust_cusp.runtime.storage import CACHE_VARIABLE, cache_folder, digest_of,
 from robust_cusp.scores.catalogue import outputs_of
 from robust_cusp.training.batches import ResidentData
 from robust_cusp.training.confidence import augmented_examples, fit_confidence
-from robust_cusp.training.loop import Trainer, initial_network
+from robust_cusp.training.loop import Trainer
+from robust_cusp.training.start import initial_network
 
-TRAINING_VERSION = 1
+TRAINING_VERSION = 2
 """Raise this when a change gives other weights for the same recipe, beyond rounding, or old ones will be reused."""
 _SECONDS_BETWEEN_GPU_CHECKPOINTS = 20
 _SHOWN_CLASSES = 10
@@ -44,8 +45,8 @@ class ModelStore:
         recipe = _without_unused_patterns(recipe)
         network = initial_network(recipe, data.train)
         arithmetic = [self.device.type, has_native_bf16(self.device), self.group.size]
-        # The initial weights' hash covers the patterns, which may come from files.
-        inputs = [data.train.fingerprint, data.validation.fingerprint, data.train.class_names, weights_hash(network)]
+        head = weights_hash(network.head)  # with the patterns, which may come from files
+        inputs = [data.train.fingerprint, data.validation.fingerprint, data.train.class_names, head]
         key = digest_of([TRAINING_VERSION, asdict(recipe), data.origin, inputs, arithmetic])[:24]
         folder = cache_folder() / "models" / f"{recipe.method}-{key}"
         with self._turn_at(folder):

@@ -9,22 +9,27 @@ from torch import Tensor
 from robust_cusp.attacks.adaptive.objectives import blended, imitating, likeness
 from robust_cusp.attacks.adaptive.state import Evasion
 from robust_cusp.attacks.black_box.square import square
-from robust_cusp.attacks.gradient.annealed import annealed
+from robust_cusp.attacks.budget import pairs_at_once
+from robust_cusp.attacks.gradient.annealed import SHARP, annealed
 from robust_cusp.attacks.gradient.linear import estimated_gradients
 from robust_cusp.attacks.objectives import leads, top_rivals
 
 _SCREEN_STEPS = 3
 _FIRST_STEP = 0.7
-_PACKED_VALUES = 4_000_000
-_SOFTNESS = 0.4
+_SOFT = (0.4, 0.015)
 # First step, softness and the rank of the rival, for each round of small steps in turn.
-_ROUNDS = ((0.1, 0.0, 0), (0.3, _SOFTNESS, 0), (0.2, 0.0, 1), (0.3, 0.0, 0), (0.1, _SOFTNESS, 0), (0.2, 0.0, 2))
+_ROUNDS = ((0.1, SHARP, 0), (0.3, _SOFT, 0), (0.2, SHARP, 1), (0.3, SHARP, 0), (0.1, _SOFT, 0), (0.2, SHARP, 2))
 _JITTER, _POLISH, _WORTHWHILE_GAIN = 0.1, 0.1, 0.03
 
 
+def measure(state: Evasion, rows: Tensor) -> None:
+    """How far these images are from wrong, and toward which class."""
+    ahead = leads(state.fast.logits(state.point[rows]), state.labels[rows]).max(dim=1)
+    state.value[rows], state.target[rows] = ahead.values.clamp_max(0) - state.fast.slack, ahead.indices
+
+
 def selective_steps(state: Evasion, rows: Tensor, steps: int) -> None:
-    targets = leads(state.fast.logits(state.point[rows]), state.labels[rows]).argmax(dim=1)
-    objective = state.objective(state.fast, rows, targets)
+    objective = state.objective(state.fast, rows, targets := state.target[rows])
     state.record(rows, targets, annealed(objective, state.point[rows], state.region[rows], steps, _FIRST_STEP))
 
 
@@ -39,11 +44,11 @@ def other_classes(state: Evasion, rows: Tensor, rivals: int, retried: int, steps
 def _toward_each(state: Evasion, waiting: Tensor, likely: Tensor, steps: int, retry: bool) -> Tensor:
     """Pairs of image and rival, as many at once as the chunk has images. Returns the value reached for each."""
     count, reached = likely.shape[1], []
-    size = -(-max(len(state.labels), _PACKED_VALUES // state.point[0].numel()) // count)
+    size = -(-pairs_at_once(state.point) // count)
     for rows, rivals in zip(waiting.split(size), likely.split(size), strict=True):
         pairs = rows.repeat_interleave(count)
         objective, region = state.objective(state.fast, pairs, rivals.flatten()), state.region[pairs]
-        start, softness = (region.start(state.generator), _SOFTNESS) if retry else (region.centre, 0.0)
+        start, softness = (region.start(state.generator), _SOFT) if retry else (region.centre, SHARP)
         found = annealed(objective, start, region, steps, first_step=1.0, softness=softness)
         reached.append(found.value.view_as(rivals))
         best = reached[-1].argmax(dim=1) + torch.arange(len(rows), device=rows.device) * count

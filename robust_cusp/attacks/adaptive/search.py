@@ -1,5 +1,6 @@
 """Running the adaptive attack's stages."""
 
+import torch
 from torch import Tensor
 
 from robust_cusp.attacks.adaptive.stages import stages
@@ -11,10 +12,11 @@ from robust_cusp.attacks.task import Task
 from robust_cusp.threats.region import Region, per_image
 
 
-def evade(state: Evasion, region: Region, seeds: list[Judgement], effort: str) -> Judgement:
-    """Call it with growing regions. The result is never weaker than any of the `seeds`, or than an earlier one."""
-    state.enter(region, seeds)
-    for stage in stages(effort) if (region.eps > 0).any() else ():
+def evade(state: Evasion, region: Region, seeds: list[Judgement], effort: str, wanted: Tensor) -> Judgement:
+    """Call it with growing regions. Only `wanted` images are attacked, but no result is weaker than any of the `seeds`,
+    or than an earlier one."""
+    state.enter(region, seeds, wanted)
+    for stage in stages(effort) if (wanted & (region.eps > 0)).any() else ():
         for rows in stage.sent(state):
             if len(rows):
                 stage.attempt(state, rows)
@@ -27,5 +29,6 @@ def run(task: Task, region: Region) -> Tensor:
     clean = task.judge.read(region.centre, task.labels)
     state = Evasion(task.diagnosis, task.judge, task.detector, clean, task.labels, task.generator)
     plain = pgd(cross_entropy(task.fast, task.labels), region.start(task.generator), region, task.steps)
-    best = evade(state, region, [task.judge(plain.images, region, task.labels)], task.effort)
+    seeds = [task.judge(plain.images, region, task.labels)]
+    best = evade(state, region, seeds, task.effort, wanted=torch.ones_like(clean.wrong))
     return best.images.where(per_image(best.wrong), state.point)

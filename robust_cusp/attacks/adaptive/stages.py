@@ -10,6 +10,7 @@ from torch import Tensor
 from robust_cusp.attacks.adaptive.attempts import (
     blend,
     imitate,
+    measure,
     other_classes,
     random_search,
     round_to_8_bits,
@@ -61,7 +62,8 @@ def stages(effort_name: str) -> list[Stage]:
     steps, long_steps, probes = effort.steps, effort.long_steps, effort.probes
     confirming = thorough.rivals_and_blend(partial(_if_it_seems_to_hold, probes=thorough.probes))
     return [
-        Stage(partial(selective_steps, steps=steps), _not_yet_unflagged),
+        Stage(measure, _still_right),
+        Stage(partial(selective_steps, steps=steps), partial(_by_budget, probes=2 * probes)),
         Stage(partial(selective_steps, steps=steps // 3), _unflagged_above_the_floor),
         *effort.rivals_and_blend(partial(_by_budget, probes=probes)),
         Stage(partial(blend, steps=3 * long_steps), _nearly_there),
@@ -79,13 +81,13 @@ def stages(effort_name: str) -> list[Stage]:
     ]
 
 
-def _not_yet_unflagged(state: Evasion) -> Groups:
-    yield state.everyone[~state.at_first[0]]
+def _still_right(state: Evasion) -> Groups:
+    yield state.everyone[~state.best.wrong & state.wanted]
 
 
 def _unflagged_above_the_floor(state: Evasion) -> Groups:
     """These only need their score pressed down, which takes fewer steps."""
-    yield state.everyone[state.at_first[0] & ~state.at_first[1]]
+    yield state.everyone[state.at_first[0] & ~state.at_first[1] & state.wanted]
 
 
 def _flagged(state: Evasion) -> Groups:

@@ -36,15 +36,15 @@ class Evasion:
         self.counts: Counter[str] = Counter()
         """Over all epsilons: the flagged images that were audited, and those that failed each self-check."""
 
-    def enter(self, region: Region, seeds: list[Judgement]) -> None:
+    def enter(self, region: Region, seeds: list[Judgement], wanted: Tensor) -> None:
         """`seeds` are other attacks' results in this region, PGD's first."""
         for seed in seeds:
             self.keep_lower_scoring(self.everyone, seed)
-        self.region = region
+        self.region, self.wanted = region, wanted
         self.point = self.best.images.where(per_image(self.best.wrong), seeds[0].images)
         self.value = torch.full_like(region.eps, -torch.inf)
-        self.target = self.labels.clone()
-        self.at_first = self.unflagged, self._below(self.detector.floor)
+        self.target = self.best.prediction.clamp_min(0)
+        self.at_first = self.unflagged, self.under_the_floor
         """Which images were unflagged, and which under the floor, before any stage."""
         self.seemed_to_hold = False
         self.misled = self.everyone[:0]
@@ -54,16 +54,20 @@ class Evasion:
     def unflagged(self) -> Tensor:
         return self._below(self.detector.threshold)
 
+    @property
+    def under_the_floor(self) -> Tensor:
+        return self._below(self.detector.floor)
+
     def _below(self, limit: Tensor) -> Tensor:
         return self.best.wrong & (self.best.scores[self.detector.name] <= limit)
 
     def flagged(self) -> Tensor:
         """The rows that are wrong, but raise the alarm."""
-        return self.everyone[self.best.wrong & ~self.unflagged]
+        return self.everyone[self.best.wrong & ~self.unflagged & self.wanted]
 
     def gaps(self) -> Tensor:
         """The margin left on images that are still right; for flagged ones, how far the score is from the threshold."""
-        return (1 - self.value).clamp_min(1e-6).where(~self.unflagged, 0)
+        return (1 - self.value).clamp_min(1e-6).where(~self.unflagged & self.wanted, 0)
 
     def objective(self, view: View, rows: Tensor, targets: Tensor) -> Objective:
         return selective(view, self.detector[rows], self.labels[rows], targets)

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from robust_cusp.attacks.black_box.oracle import Questions
-from robust_cusp.attacks.found import Found
+from robust_cusp.attacks.found import Found, still_open
 from robust_cusp.attacks.objectives import Objective, margin
 from robust_cusp.attacks.task import Task
 from robust_cusp.threats.region import Region
 
 FIRST_AREA = 0.8
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
-# Reading which images have succeeded waits for an accelerator, which then stands idle.
 _QUERIES_BETWEEN_WAITS = 16
 
 
@@ -34,12 +33,11 @@ def square(
     found = Found.at(images, objective(images))
     rows = torch.arange(len(images), device=images.device)
     height, width = images.shape[2:]
-    interval = 1 if images.device.type == "cpu" else _QUERIES_BETWEEN_WAITS
     for query in range(queries):
-        if query % interval == 0 and not (open_ := ~found.success[rows]).all():
-            if not open_.any():
+        if (kept := still_open(found, rows, query, _QUERIES_BETWEEN_WAITS)) is not None:
+            if not len(kept):
                 break
-            rows, objective, region = rows[open_], objective[open_], region[open_]
+            rows, objective, region = rows[kept], objective[kept], region[kept]
         area = FIRST_AREA / 2 ** bisect_left(HALVINGS, first_query + query) * height * width
         side = min(max(round(math.sqrt(area)), 1), height, width)
         proposal = region.square_proposal(found.images[rows], side, generator)

@@ -13,7 +13,7 @@ from robust_cusp.attacks.objectives import cross_entropy, leads, margin, top_riv
 from robust_cusp.models.views.view import View
 from robust_cusp.threats.region import Region
 
-_STEPS, _RIVALS = 20, 9
+_STEPS, _RIVALS, _SOFTNESS_FALL = 20, 9, 20
 _JITTERED_SHARE = 0.005
 _DEEP_MARGIN = 2.0
 """In logit spreads. An image that only just crosses one model's boundary seldom crosses another's."""
@@ -38,7 +38,9 @@ def transferred(
         rivals = top_rivals(leads(view.logits(region.centre), labels), _RIVALS)
         ranks = top_rivals(linear_optima(view, region, labels, rivals)[1], rank + 1)
         objective = margin(view, labels, rivals.gather(1, ranks)[:, -1])
-    images = annealed(objective, region.start(generator), region, _STEPS, softness=softness).images
+    images = annealed(
+        objective, region.start(generator), region, _STEPS, softness=(softness, softness / _SOFTNESS_FALL)
+    ).images
     return images, leads(view.logits(images), labels).amax(dim=1)
 
 

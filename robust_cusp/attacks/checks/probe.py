@@ -204,7 +204,9 @@ def _fastest(view: View, region: Region, labels: Tensor) -> tuple[str, View]:
     """The first fast copy that gives the true loss, and whose gradients climb it as well as the model's own."""
     module = view.model.module
     convolutions = sum(layer.weight.numel() for layer in module.modules() if isinstance(layer, nn.Conv2d))
-    if convolutions < _WORTH_A_COPY or view.model.is_random or view.model.on_cpu:
+    # A linear layer uses each weight once for a token, where a convolution does so at every position.
+    dense = sum(layer.weight.numel() for layer in module.modules() if isinstance(layer, nn.Linear))
+    if convolutions + dense / 10 < _WORTH_A_COPY or view.model.is_random or view.model.on_cpu:
         return "float32", view
     truth = cross_entropy(view, labels)
     before = truth(region.centre).value

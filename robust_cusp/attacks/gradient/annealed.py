@@ -1,42 +1,40 @@
 """The workhorse of the worst-case and adaptive attacks: from a coarse search to a fine one."""
 
-import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from robust_cusp.attacks.found import Found
+from robust_cusp.attacks.found import Found, still_open
 from robust_cusp.attacks.objectives import Objective
 from robust_cusp.threats.region import Region
 
-_SOFT_SHARE = 0.8
-_SOFTNESS_FALL = 12
+Softness = tuple[float, float]
+"""At the first step and at the last: see `SoftRelus`."""
+SHARP: Softness = (0.0, 0.0)
+_INERTIA = 0.3
 
 
 def annealed(
-    objective: Objective, start: Tensor, region: Region, steps: int, first_step: float = 2.0, softness: float = 0.0
+    objective: Objective, start: Tensor, region: Region, steps: int, first_step: float = 2.0, softness: Softness = SHARP
 ) -> Found:
-    """Steps shrink from `first_step` epsilons to nothing along a cosine, and an image stops when it succeeds.
+    """Steps shrink evenly from `first_step` epsilons to nothing, and an image stops when it succeeds.
 
-    With `softness`, the first steps follow the gradient of a smoothed network (see `SoftRelus`), which sharpens
-    until the last steps follow the true one.
+    With `softness`, they follow the gradient of a smoothed network, which sharpens as they go.
     """
-    rows, images, found = torch.arange(len(start), device=start.device), start, Found.nothing(start)
-    for taken in range(steps + 1):
+    rows, images, previous = torch.arange(len(start), device=start.device), start, start
+    found = Found.nothing(start)
+    for taken in range(steps):
         progress = taken / steps
-        if taken == steps:
-            reading = objective(images)
-        else:
-            now = softness * _SOFTNESS_FALL ** (-progress / _SOFT_SHARE) if progress < _SOFT_SHARE else 0.0
-            reading, gradient = replace(objective, view=replace(objective.view, softness=now)).with_gradient(images)
+        view = replace(objective.view, softness=softness[0] ** (1 - progress) * softness[1] ** progress)
+        reading, gradient = replace(objective, view=view).with_gradient(images)
         found.keep_better(images, reading, rows)
-        open_ = ~reading.success
-        if taken == steps or not open_.any():
-            break
-        if not open_.all():
-            rows, images, gradient = rows[open_], images[open_], gradient[open_]
-            objective, region = objective[open_], region[open_]
-        step = region.eps * first_step * (1 + math.cos(math.pi * progress)) / 2
-        images = region.project(region.moved(images, gradient, step))
+        if (kept := still_open(found, rows, taken)) is not None:
+            if not len(kept):
+                return found
+            rows, images, previous, gradient = rows[kept], images[kept], previous[kept], gradient[kept]
+            objective, region = objective[kept], region[kept]
+        moved = region.project(region.moved(images, gradient, region.eps * (first_step * (1 - progress))))
+        previous, images = images, region.project(moved.add_(images - previous, alpha=_INERTIA))
+    found.keep_better(images, objective(images), rows)
     return found

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from robust_cusp.attacks.found import Found
+from robust_cusp.attacks.found import Found, still_open
 from robust_cusp.attacks.objectives import Objective, cross_entropy, dlr, leads, top_rivals
 from robust_cusp.attacks.task import Task
 from robust_cusp.threats.region import Region, per_image
@@ -33,12 +33,12 @@ def apgd(objective: Objective, start: Tensor, region: Region, steps: int, stop_e
     may_stall = torch.zeros_like(reading.success)
     windows = checkpoints(steps)
     for taken in range(1, steps + 1):
-        if stop_early and not (open_ := ~found.success[rows]).all():
-            if not open_.any():
+        if stop_early and (kept := still_open(found, rows, taken)) is not None:
+            if not len(kept):
                 break
             state = (rows, images, previous, gradient, best_gradient, value, step, rises, may_stall)
-            rows, images, previous, gradient, best_gradient, value, step, rises, may_stall = (t[open_] for t in state)
-            objective, region = objective[open_], region[open_]
+            rows, images, previous, gradient, best_gradient, value, step, rises, may_stall = (t[kept] for t in state)
+            objective, region = objective[kept], region[kept]
 
         moved = region.project(region.moved(images, gradient, step))
         if taken > 1:

@@ -7,13 +7,32 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from robust_cusp.attacks.objectives import Objective, leads
+from robust_cusp.attacks.objectives import Objective, leads, top_rivals
 from robust_cusp.models.views.view import View
 from robust_cusp.threats.region import Region, per_image
 
 _MOST_CELLS = 4096
 _MOST_DOUBLINGS, _HALVINGS = 4, 9
 _QUERIED_VALUES = 2_000_000
+_SLOPE_DRAWS = 12
+
+
+def promising_rivals(
+    view: View, region: Region, labels: Tensor, clean: Tensor, reached: Tensor, count: int, generator: torch.Generator
+) -> Tensor:
+    """`count` classes for each image, from their `clean` leads and the best `reached` so far.
+
+    Among many, half are the closest, and half those whose distance is least for how fast they move (Melamed et al.,
+    "MALT Powers Up Adversarial Attacks"). A few random changes show that for all classes, with no backward pass.
+    """
+    if reached.shape[1] <= count + _SLOPE_DRAWS // 2:
+        return top_rivals(reached, count + _SLOPE_DRAWS // 2)
+    speed = torch.zeros_like(clean)
+    for _ in range(_SLOPE_DRAWS):
+        noise = torch.empty_like(region.centre).normal_(generator=generator)
+        speed += (leads(view.logits(region.extreme(noise)), labels) - clean).nan_to_num(0, 0, 0).square()
+    nearness = (clean / speed.sqrt().clamp_min(1e-12)).nan_to_num(nan=-torch.inf, neginf=-torch.inf)
+    return top_rivals(nearness.scatter(1, top_rivals(reached, count // 2), torch.inf), count)
 
 
 def linear_optima(view: View, region: Region, labels: Tensor, rivals: Tensor) -> tuple[Tensor, Tensor]:

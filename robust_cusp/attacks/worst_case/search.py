@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from robust_cusp.attacks.breaks import BreakRecord
+from robust_cusp.attacks.budget import pairs_at_once
 from robust_cusp.attacks.checks.diagnosis import Diagnosis
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.task import Task
@@ -17,6 +18,9 @@ from robust_cusp.runtime.progress import Advance, unwatched
 from robust_cusp.threats.region import Region, per_image
 from robust_cusp.threats.registry import THREATS
 
+_FEWEST_BUDGETED = 50
+"""A run on fewer images than this probes its costly stages as if it had so many."""
+
 
 def worst_case(
     diagnosis: Diagnosis,
@@ -25,24 +29,28 @@ def worst_case(
     effort: str,
     generator: torch.Generator,
     advance: Advance = unwatched,
+    share: float = 1.0,
 ) -> Frontier:
-    """Fill `breaks` with each image's smallest breaking epsilon. `advance` receives shares that add up to 1."""
-    frontier = Frontier(diagnosis.exact.scale_free(), judge, breaks, generator)
-    usual = stages(effort, diagnosis, len(breaks.labels))
-    tried = torch.zeros(len(usual), len(breaks.labels), dtype=torch.bool, device=breaks.labels.device)
+    """Fill `breaks` with each image's smallest breaking epsilon. These are that `share` of the run's images.
+    `advance` receives shares that add up to 1."""
+    frontier = Frontier(diagnosis, judge, breaks, generator)
+    usual = stages(effort, diagnosis, max(len(breaks.labels), share * _FEWEST_BUDGETED))
+    tried = torch.zeros(len(usual), *frontier.leads.shape, dtype=torch.bool, device=breaks.labels.device)
     furthest = 0
     # Doubt only adds to the usual search, so a run that starts again under doubt finds every break again.
     for in_doubt in sorted({False, diagnosis.doubted}):
         plan = widened(usual) if in_doubt else usual
         while (work := _cheapest_work(plan, tried, frontier)) is not None:
-            position, rows = work
-            stage, gaps = plan[position], frontier.gaps(rows)
-            for group, images in stage.attempts(frontier, rows):
-                frontier.record(group, images, stage.name)
+            position, rows, rivals = work
+            stage, gaps = plan[position], frontier.gaps(rows, rivals)
+            for images in stage.attempts(frontier, rows, rivals):
+                frontier.record(rows, images, stage.name)
+            tried[position, rows, rivals if stage.rivals else slice(None)] = True
             if stage.budget:
-                stage.budget.record(gaps, frontier.gaps(rows))
-            tried[position, rows] = True
-            broken = rows[~frontier.unbroken(rows)]
+                stage.budget.record(
+                    gaps, frontier.gaps(rows, rivals if stage.rivals else frontier.leads.argmax(1)[rows])
+                )
+            broken = rows[~frontier.unbroken(rows)].unique()
             frontier.step_down(broken)
             tried[:, broken] = False
             advance(max(0, position - furthest) / len(plan))
@@ -51,13 +59,23 @@ def worst_case(
     return frontier
 
 
-def _cheapest_work(plan: list[Stage], tried: Tensor, frontier: Frontier) -> tuple[int, Tensor] | None:
+def _cheapest_work(plan: list[Stage], tried: Tensor, frontier: Frontier) -> tuple[int, Tensor, Tensor] | None:
+    """A stage's position, and the pairs of image and rival class that it is sent: the closest, if they are many."""
+    if not len(waiting := frontier.open.nonzero()[:, 0]):
+        return None
+    ranked = frontier.rivals(waiting, max(stage.rivals or 1 for stage in plan))
     for position, stage in enumerate(plan):
-        rows = (frontier.open & ~tried[position]).nonzero()[:, 0]
-        if stage.budget and len(rows):
-            rows = rows[stage.budget.admit(frontier.gaps(rows)) | (frontier.stuck[rows] & stage.gradient_free)]
-        if len(rows):
-            return position, rows
+        rivals = ranked[:, : stage.rivals or 1]
+        places, ranks = (~tried[position, waiting[:, None], rivals]).nonzero(as_tuple=True)
+        if not len(places):
+            continue
+        rows, rivals = waiting[places], rivals[places, ranks]
+        sent = ((gaps := frontier.gaps(rows, rivals)) < torch.inf) | (ranks == 0)
+        if stage.budget:
+            sent &= stage.budget.admit(gaps) | (frontier.stuck[rows] & stage.gradient_free) | (ranks < stage.assured)
+        if len(places := sent.nonzero()[:, 0]):
+            places = places[gaps[places].argsort(stable=True)[: pairs_at_once(frontier.point)]]
+            return position, rows[places], rivals[places]
     return None
 
 

@@ -1,195 +1,115 @@
-"""The attacks that the worst-case search can send to an image, cheapest first."""
+"""The worst-case search's stages, cheapest first, each with the images that it is sent."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
-from robust_cusp.attacks.black_box.square import square
 from robust_cusp.attacks.budget import Budget
 from robust_cusp.attacks.checks.diagnosis import Diagnosis
-from robust_cusp.attacks.gradient.annealed import annealed
-from robust_cusp.attacks.gradient.apgd import apgd
-from robust_cusp.attacks.gradient.linear import across_the_boundary, estimated_leads, estimated_optima, linear_optima
-from robust_cusp.attacks.objectives import cross_entropy, dlr, margin, of_other_classes
+from robust_cusp.attacks.gradient.annealed import SHARP, Softness
+from robust_cusp.attacks.gradient.linear import estimated_optima, linear_optima
+from robust_cusp.attacks.worst_case import attempts
+from robust_cusp.attacks.worst_case.attempts import Attempts
 from robust_cusp.attacks.worst_case.frontier import Frontier
 from robust_cusp.models.views.view import View
-from robust_cusp.threats.region import unit
 
-Attempts = Iterator[tuple[Tensor, Tensor]]
-"""Rows, and a candidate image for each. The scheduler records each attempt before it asks for the next."""
-
-_FEWEST_BUDGETED = 50
-_SMOOTHED_STEPS = 12
+Attempt = Callable[[Frontier, Tensor, Tensor], Attempts]
+# By effort: how many times the usual probes a budget has, and how many times its reach it allows.
+_PROBES = {"quick": 0.3, "standard": 1.0, "thorough": 6.0}
+_SAFETY = {"quick": 1.0, "standard": 2.0, "thorough": 5.0}
+_SAFETY_IN_DOUBT = 3.0
 
 
 @dataclass(frozen=True)
 class Stage:
     name: str
-    attempts: Callable[[Frontier, Tensor], Attempts]
+    attempts: Attempt
     budget: Budget | None = None
     """None sends it every image."""
+    in_doubt: Budget | None = None
+    """The budget once gradients are in doubt."""
+    rivals: int | None = None
+    """It aims at each of an image's closest classes, up to so many. None for one that runs once for an image."""
+    assured: int = 0
+    """So many of these it is sent whatever the budget says."""
     gradient_free: bool = False
     """Images without a usable gradient get it whatever the budget says."""
-    in_doubt: Budget | None = None
-    """For a gradient-free stage, the budget once gradients are in doubt."""
 
 
-def stages(effort: str, diagnosis: Diagnosis, images: int) -> list[Stage]:
-    quick, thorough = effort == "quick", effort == "thorough"
+def stages(effort: str, diagnosis: Diagnosis, images: float) -> list[Stage]:
+    quick, thorough, standard = effort == "quick", effort == "thorough", effort != "quick"
+    exact, fast = diagnosis.exact.scale_free(), diagnosis.fast.scale_free()
 
-    def budgeted(share: float = 0.12, safety: float = 3.0) -> Budget:
-        scale = 3 if thorough else 0.5 if quick else 1
-        return Budget(math.ceil(scale * share * max(images, _FEWEST_BUDGETED)), safety * math.sqrt(scale))
+    def stage(name: str, attempt: Attempt, share: float, rivals: int | None = None, in_doubt: float = 0) -> Stage:
+        """`share` of the images are its probes, and three times as many, or `in_doubt`, under doubt."""
+        scale, safety = _PROBES[effort] * images, _SAFETY[effort]
+        wider = Budget(math.ceil(scale * (in_doubt or 3 * share)), max(safety, _SAFETY_IN_DOUBT))
+        return Stage(name, attempt, Budget(math.ceil(scale * share), safety), wider, rivals)
 
-    def targeted(rivals: int, steps: int, softness: float, budget: Budget | None = None) -> Stage:
-        return Stage("soft-targeted", partial(_targeted, rivals=rivals, steps=steps, softness=softness), budget)
+    def targeted(view: View, steps: int, softness: Softness, share: float, rivals: int) -> Stage:
+        attempt = partial(attempts.targeted, view=view, steps=steps, softness=softness)
+        return stage("soft-targeted", attempt, share, rivals * (1 + thorough))
 
-    def without_gradients(
-        name: str, attempts: Callable[[Frontier, Tensor], Attempts], share: float, in_doubt: float, safety: float
-    ) -> Stage:
-        budget, wider = (None if diagnosis.masked else budgeted(part, safety) for part in (share, in_doubt))
-        return Stage(name, attempts, budget, gradient_free=True, in_doubt=wider)
+    def polish(steps: int, first_step: float, softness: Softness, share: float) -> Stage:
+        attempt = partial(attempts.polish, steps=steps, first_step=first_step, softness=softness)
+        return stage("soft-targeted", attempt, share, rivals=1)
 
+    def for_everyone(name: str, attempt: Attempt) -> Stage:
+        return replace(stage(name, attempt, 0.2, rivals=1), assured=int(standard), in_doubt=None)
+
+    def without_gradients(name: str, attempt: Attempt, share: float, in_doubt: float) -> Stage:
+        budgeted = replace(stage(name, attempt, share, in_doubt=in_doubt), gradient_free=True)
+        return replace(budgeted, budget=None, in_doubt=None) if diagnosis.masked else budgeted
+
+    def square(queries: int, first_query: int, share: float, in_doubt: float) -> Stage:
+        attempt = partial(attempts.random_search, queries=queries, first_query=first_query)
+        return without_gradients("square", attempt, share, in_doubt)
+
+    linear = partial(attempts.linear, count=9 if quick else 1000 if thorough else 20, optima=linear_optima)
+    estimated = partial(attempts.linear, count=20, optima=estimated_optima)
     plan = [
-        Stage("soft-pgd", _untargeted),
-        Stage("linear", partial(_linear, rivals=9 if quick else 1000 if thorough else 100, optima=linear_optima)),
+        Stage("soft-pgd", attempts.untargeted),
+        Stage("linear", linear),
+        without_gradients("other-image", partial(attempts.other_images, donors=diagnosis.probe), 0, 1),
+        without_gradients("finite-differences", estimated, 0, 0.12),
+        replace(targeted(fast, 8, (0.4, 0.01), 0.5, rivals=9), assured=1 if quick else 9 if thorough else 3),
+        # Before any polish, which serves the closest rival alone, and would hide how far the others can still come.
+        targeted(fast, 12 if quick else 24, (0.3, 0.01), 0.25, rivals=4),
+        polish(15, 0.6, (0.08, 0.008), 0.15),
     ]
-    estimated, donated = (
-        partial(_linear, rivals=20, optima=estimated_optima),
-        partial(_other_images, donors=diagnosis.probe),
-    )
-    plan += [
-        Stage("other-image", donated, budgeted(0), gradient_free=True),
-        without_gradients("finite-differences", estimated, 0, 0.12, safety=3.0),
+    long_runs = [
+        targeted(exact, 100, (0.7, 0.01), 0.05, rivals=2),
+        polish(60, 1.0, (0.15, 0.007), 0.05),
+        stage("apgd", partial(attempts.targeted_apgd, steps=100), 0.02, rivals=9 if thorough else 2),
+        targeted(exact, 100, (0.3, 0.003), 0.03, rivals=2),
+        polish(60, 0.3, (0.03, 0.003), 0.04),
+        polish(30, 0.1, SHARP, 0.04),
     ]
-    if quick:
-        plan += [targeted(2, 15, 0.5), Stage("apgd", partial(_apgd, rivals=1, steps=20), budgeted())]
-    else:
-        plan += [
-            targeted(20 if thorough else 9, 8, 0.4),
-            targeted(3, 30, 0.6, None if thorough else budgeted(0.5)),
-            Stage("apgd", partial(_apgd, rivals=9 if thorough else 2, steps=100), budgeted()),
-            targeted(2, 100, 1.0, budgeted()),
-        ]
-        plan += [targeted(1, 100, softness, budgeted()) for softness in (0.3, 0.1, 0.6) * (3 if thorough else 1)]
-        plan.append(Stage("soft-targeted", _polish, budgeted(0.2)))
-    plan += [
-        Stage("soft-targeted", partial(_targeted, rivals=3, steps=30, softness=0.0, view=view), budgeted(0.5))
-        for view in diagnosis.others
-    ]
-    refine = partial(_refine, queries=200 if quick else 1000)
-    fresh = partial(_fresh_square, queries=1000 if quick else 10_000 if thorough else 5000)
+    # A restart has the budget of the first run, so it goes only as far as that has shown to pay.
+    plan += long_runs * (4 if thorough else 2 * standard)
     return [
         *plan,
-        Stage("smoothed", partial(_smoothed, rivals=1)),
-        Stage("smoothed", partial(_smoothed, rivals=3), budgeted(0.2)),
-        Stage("boundary", partial(_boundary, rivals=1, rounds=1)),
-        Stage("boundary", partial(_boundary, rivals=3, rounds=3), budgeted(0.2)),
+        *(targeted(view, 30, SHARP, 0.5, rivals=3) for view in diagnosis.others),
+        for_everyone("smoothed", attempts.smoothed),
+        stage("smoothed", attempts.smoothed, 0.05, rivals=3),
+        for_everyone("boundary", partial(attempts.boundary, rounds=1)),
+        stage("boundary", partial(attempts.boundary, rounds=3), 0.08, rivals=3),
         # A bridge is only the mean slope of what it spans.
-        Stage("finite-differences", _estimated_step, budgeted(0.01 * diagnosis.bridged)),
-        without_gradients("square", refine, 0.1, 0.3, safety=2.0),
-        without_gradients("square", fresh, 0 if quick else 0.015, 0 if quick else 0.045, safety=1.5),
+        stage("finite-differences", attempts.estimated_step, 0.01 * diagnosis.bridged),
+        *[square(100 if quick else 500, 1500, 0.04, 0.3)] * (1 + standard),
+        square(100 if quick else 800, 4000, 0.02 * standard, 0.3),
+        square(1000 if quick else 10_000 if thorough else 5000, 0, 0.008 * thorough, 0.045 * standard),
     ]
 
 
 def widened(plan: list[Stage]) -> list[Stage]:
     """After `plan` has run. Each gradient-free stage starts with the furthest reach that any of them has shown."""
-    reach = max((stage.budget.reach for stage in plan if stage.gradient_free and stage.budget), default=0.0)
+    furthest = max((stage.budget.reach for stage in plan if stage.gradient_free and stage.budget), default=0.0)
     return [
-        replace(stage, budget=stage.in_doubt and replace(stage.in_doubt, reach=reach)) if stage.gradient_free else stage
+        replace(stage, budget=stage.in_doubt and replace(stage.in_doubt, reach=reach))
         for stage in plan
+        for reach in [furthest if stage.gradient_free or not stage.budget else stage.budget.reach]
     ]
-
-
-def _untargeted(frontier: Frontier, rows: Tensor) -> Attempts:
-    objective = cross_entropy(frontier.view, frontier.labels[rows])
-    yield rows, annealed(objective, frontier.point[rows], frontier.region(rows), steps=8, softness=0.3).images
-
-
-def _linear(frontier: Frontier, rows: Tensor, rivals: int, optima: Callable[..., tuple[Tensor, Tensor]]) -> Attempts:
-    targets = frontier.rivals(rows, rivals)
-    best, reached = optima(frontier.view, frontier.region(rows), frontier.labels[rows], targets)
-    yield rows, best
-    frontier.leads[rows] = frontier.leads[rows].scatter_reduce(1, targets, reached, "amax")
-
-
-def _for_each_rival(frontier: Frontier, rows: Tensor, rivals: int) -> Iterator[tuple[Tensor, Tensor]]:
-    for targets in frontier.rivals(rows, rivals).unbind(1):
-        if (unbroken := frontier.unbroken(rows)).any():
-            yield rows[unbroken], targets[unbroken]
-
-
-def _targeted(
-    frontier: Frontier, rows: Tensor, rivals: int, steps: int, softness: float, view: View | None = None
-) -> Attempts:
-    for group, targets in _for_each_rival(frontier, rows, rivals):
-        objective, region = margin(view or frontier.view, frontier.labels[group], targets), frontier.region(group)
-        yield group, annealed(objective, region.start(frontier.generator), region, steps, softness=softness).images
-
-
-def _smoothed(frontier: Frontier, rows: Tensor, rivals: int) -> Attempts:
-    """Follow the mean gradient of noisy copies. A ripple on the input gives each pixel local maxima, which cancel."""
-    for group, targets in _for_each_rival(frontier, rows, rivals):
-        objective, region = margin(frontier.view, frontier.labels[group], targets), frontier.region(group)
-        point, mean = frontier.point[group], torch.zeros_like(region.centre)
-        for noise in torch.linspace(0.5, 0.15, _SMOOTHED_STEPS).tolist():
-            gradient = objective.with_gradient(torch.lerp(point, region.start(frontier.generator), noise))[1]
-            mean = 0.9 * mean + unit(gradient)
-            point = torch.lerp(point, region.extreme(mean), 0.5)
-        yield group, region.extreme(mean)
-
-
-def _boundary(frontier: Frontier, rows: Tensor, rivals: int, rounds: int) -> Attempts:
-    for group, targets in _for_each_rival(frontier, rows, rivals):
-        objective, region = margin(frontier.view, frontier.labels[group], targets), frontier.region(group)
-        point = frontier.point[group]
-        for _ in range(rounds):
-            yield group, (point := across_the_boundary(objective, region, point))
-
-
-def _estimated_step(frontier: Frontier, rows: Tensor) -> Attempts:
-    """From the best point so far."""
-    region, point = frontier.region(rows), frontier.point[rows]
-    gradients = estimated_leads(
-        frontier.view.on_real_values(), region, point, frontier.labels[rows], frontier.rivals(rows, 1)
-    )
-    furthest = region.extreme(torch.cat(list(gradients)))
-    for share in (1.0, 0.5, 0.25):
-        yield rows, torch.lerp(point, furthest, share)
-
-
-def _polish(frontier: Frontier, rows: Tensor) -> Attempts:
-    """Small, nearly sharp steps from the best point so far."""
-    objective = margin(frontier.view, frontier.labels[rows], frontier.rivals(rows, 1)[:, 0])
-    yield (
-        rows,
-        annealed(objective, frontier.point[rows], frontier.region(rows), 100, first_step=0.5, softness=0.06).images,
-    )
-
-
-def _apgd(frontier: Frontier, rows: Tensor, rivals: int, steps: int) -> Attempts:
-    for group, targets in _for_each_rival(frontier, rows, rivals):
-        objective, region = dlr(frontier.view, frontier.labels[group], targets), frontier.region(group)
-        yield group, apgd(objective, region.start(frontier.generator), region, steps, stop_early=True).images
-
-
-def _other_images(frontier: Frontier, rows: Tensor, donors: tuple[Tensor, Tensor]) -> Attempts:
-    """Move toward an image of another class: with a large enough epsilon this beats any kind of masking."""
-    images, labels = donors
-    for _ in range(4):
-        others = of_other_classes(labels, frontier.labels[rows], frontier.generator)
-        yield rows, frontier.region(rows).project(images[others])
-
-
-def _refine(frontier: Frontier, rows: Tensor, queries: int) -> Attempts:
-    objective = margin(frontier.view.on_real_values(), frontier.labels[rows])
-    yield rows, square(objective, frontier.region(rows), frontier.generator, queries, frontier.point[rows], 1500).images
-
-
-def _fresh_square(frontier: Frontier, rows: Tensor, queries: int) -> Attempts:
-    objective = margin(frontier.view.on_real_values(), frontier.labels[rows])
-    yield rows, square(objective, frontier.region(rows), frontier.generator, queries).images

@@ -86,6 +86,7 @@ class ModelChunk:
                 settings.effort,
                 generator,
                 lambda share: self.advance(share * whole),
+                len(self.split) / len(self.subject.split),
             )
             self.counts["gradient-free-wins"] = int(frontier.beaten.sum())
             self._audit(frontier.point, frontier.level, len(self.labels))
@@ -107,8 +108,10 @@ class ModelChunk:
         """Returns the images to try on other models."""
         eps, found = self.settings.eps[level], []
         for attack in self.plan.singles:
-            judgement = self.singles.run(attack, eps, self._seed(attack.name, eps))
-            if attack.name in self.plan.attacks:
+            is_reported = attack.name in self.plan.attacks
+            wanted = None if is_reported else self._worth_evading(level)
+            judgement = self.singles.run(attack, eps, self._seed(attack.name, eps), wanted)
+            if is_reported:
                 self._record(attack.name, eps, judgement)
             if attack.threat_in(self.settings.norm) == self.settings.norm:
                 self.breaks.offer(self.everyone, judgement, attack.name)
@@ -129,11 +132,19 @@ class ModelChunk:
     def attack_adaptively(self, level: int) -> list[Tensor]:
         for adaptive in self.adaptives:
             known = [*self.seeds, *(breaks.at(level) for breaks in self.break_records.values())]
-            self.seeds.append(evade(adaptive, self._region(level), known, self.settings.effort))
+            wanted = self._worth_evading(level)
+            self.seeds.append(evade(adaptive, self._region(level), known, self.settings.effort, wanted))
             self.breaks.offer(self.everyone, self.seeds[-1], ADAPTIVE)
             self._keep_errors(adaptive.detector.name)
             self.advance(ATTACKS[ADAPTIVE].cost)
         return [adaptive.best.images for adaptive in self.adaptives]
+
+    def _worth_evading(self, level: int) -> Tensor:
+        """Not the images that `worst-case` could not even make wrong, or those that every score has long let by."""
+        wanted = ~torch.stack([adaptive.under_the_floor for adaptive in self.adaptives]).all(dim=0)
+        if WORST_CASE in self.plan.attacks and not self.plan.diagnosis.doubted:
+            wanted &= self.breaks.level <= level
+        return wanted & (level in self.plan.evaded_levels)
 
     def receive(self, level: int, images: Tensor) -> None:
         """Judge another model's attacked images, wherever this one still stands or still raises an alarm."""

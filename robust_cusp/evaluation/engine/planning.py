@@ -23,6 +23,7 @@ from robust_cusp.scores.catalogue import GUIDES
 from robust_cusp.threats.registry import THREATS
 
 _PROBED_VALUES = 600_000
+_MANY_EPSILONS, _EVADED_APART = 32, 1.05
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,16 @@ class Plan:
         """Read once for all chunks, and let go with the plan."""
         return cache(self.subject.decoys)
 
+    @cached_property
+    def evaded_levels(self) -> frozenset[int]:
+        """Where `adaptive` searches. Among many epsilons, one close above another keeps what was found there."""
+        epsilons, levels = self.settings.eps, [0]
+        apart = _EVADED_APART if len(epsilons) > _MANY_EPSILONS else 1
+        for level, eps in enumerate(epsilons):
+            if eps > apart * epsilons[levels[-1]]:
+                levels.append(level)
+        return frozenset([*levels, len(epsilons) - 1])
+
     @property
     def singles(self) -> list[Attack]:
         """PGD also runs, unreported, as the adaptive attack's starting point."""
@@ -113,9 +124,7 @@ def plan_for(
     if subject.model.meter:  # the self-checks on gradients would only cost queries
         diagnosis = replace(Diagnosis.unchecked(subject.model, images, labels), surrogates=surrogates)
         return Plan(number, subject, diagnosis, settings, known)
-    many_steps = ADAPTIVE in settings.attacks or any(
-        known[name].converges and known[name].steps for name in settings.attacks
-    )
+    many_steps = any(known[name].converges and not known[name].is_library for name in settings.attacks)
     # The softmax scores are flat only where the model is, which the diagnosis covers.
     scores = {name: subject.scores[name] for name in subject.record.targets if name not in ("max-softmax", *GUIDES)}
     threat = THREATS[settings.norm]

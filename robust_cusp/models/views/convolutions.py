@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, cached_property
+from contextlib import ExitStack
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn import functional
 _PIXEL_CHANNELS = 4
 # Measured: with fewer channels or larger maps, the transforms cost what the products save.
 _WINOGRAD_CHANNELS, _WINOGRAD_PIXELS = 512, 16
+_DENSE_PIXELS = 4
 
 # F(2, 3) of Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks".
 _FROM_INPUTS = [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]]
@@ -29,14 +31,24 @@ def use_winograd(module: nn.Module) -> None:
             replace_layer(module, layer, _rebuilt(layer, WinogradConv))
 
 
-def convolutions_to_bf16(module: nn.Module) -> None:
-    """For a frozen module that will run under autocast, which would cast the weights again in every pass."""
-    for layer in _plain_convolutions(module):
+def speed_up_convolutions(module: nn.Module, image: Tensor, dtype: torch.dtype) -> None:
+    """For a frozen module that takes images of this shape. Its weights are cast here, and not by autocast in every
+    pass."""
+    sizes: dict[nn.Conv2d, set[torch.Size]] = {layer: set() for layer in _plain_convolutions(module)}
+    with ExitStack() as hooks, torch.no_grad():
+        for layer, seen in sizes.items():
+            hook = layer.register_forward_pre_hook(lambda _, inputs, seen=seen: seen.add(inputs[0].shape[2:]))
+            hooks.enter_context(hook)
+        module(image.clone())
+    for layer, seen in sizes.items():
         if layer.in_channels <= _PIXEL_CHANNELS and layer.stride[0] == layer.stride[1]:
-            replace_layer(module, layer, _rebuilt(layer, PixelConv))
+            replace_layer(module, layer, _rebuilt(layer, partial(PixelConv, dtype=dtype)))
+        elif len(seen) == 1 and (size := seen.pop()).numel() <= _DENSE_PIXELS < math.prod(layer.kernel_size):
+            replace_layer(module, layer, DenseConv(layer, size))
     for other in module.modules():
-        if isinstance(other, nn.Conv2d) and not isinstance(other, PixelConv):
-            other.bfloat16()
+        if isinstance(other, nn.Conv2d | DenseConv) and not isinstance(other, PixelConv):
+            other.to(dtype)
+    use_winograd(module)
 
 
 def replace_layer(module: nn.Module, old: nn.Module, new: nn.Module) -> None:
@@ -105,14 +117,39 @@ def _tile_transforms(height: int, width: int) -> tuple[Tensor, Tensor]:
         return inward, outward.T.contiguous()
 
 
+class DenseConv(nn.Module):
+    """On a map smaller than the kernel, most products are with the padding. One matrix for the whole map has none."""
+
+    def __init__(self, layer: nn.Conv2d, size: torch.Size) -> None:
+        super().__init__()
+        taps = math.prod(layer.kernel_size)
+        each_pixel = torch.eye(size.numel(), device=layer.weight.device).view(-1, 1, *size)
+        each_tap = torch.eye(taps, device=layer.weight.device).view(taps, 1, *layer.kernel_size)
+        links = functional.conv2d(each_pixel, each_tap, None, layer.stride, layer.padding)
+        self.size = links.shape[2:]
+        matrix = torch.einsum("ptq,oit->qopi", links.flatten(2), layer.weight.flatten(2)).flatten(2).flatten(0, 1)
+        # As a 1x1 convolution, since some CPUs run that at twice the rate of a matrix product.
+        self.weight = nn.Parameter(matrix[..., None, None].contiguous(), requires_grad=False)
+        self.bias = None if layer.bias is None else nn.Parameter(layer.bias.repeat(self.size.numel()), False)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        rows = maps.permute(0, 2, 3, 1).reshape(1, len(maps), 1, -1).permute(0, 3, 1, 2)
+        outputs = functional.conv2d(rows, self.weight, self.bias).permute(0, 2, 3, 1)
+        return outputs.reshape(len(maps), *self.size, -1).permute(0, 3, 1, 2).clone(memory_format=torch.channels_last)
+
+
 class PixelConv(nn.Conv2d):
-    """A frozen first layer. It reads float32, since bf16 pixels are coarser than a small step, and gives bf16."""
+    """A frozen first layer. It reads float32, since bf16 pixels are coarser than a small step, and gives `dtype`."""
+
+    def __init__(self, *shape: Any, dtype: torch.dtype, **options: Any) -> None:
+        super().__init__(*shape, **options)
+        self.dtype = dtype
 
     def forward(self, images: Tensor) -> Tensor:
         with torch.autocast(images.device.type, enabled=False):
             if images.is_cpu:
                 return _GradientByConvolution.apply(images.float(), self)
-            return super().forward(images.float()).bfloat16()
+            return super().forward(images.float()).to(self.dtype)
 
     @cached_property
     def reversed_weight(self) -> Tensor:
@@ -120,7 +157,7 @@ class PixelConv(nn.Conv2d):
         stride, (height, width) = self.stride[0], self.kernel_size
         whole = functional.pad(self.weight, (0, -width % stride, 0, -height % stride))
         kernels = functional.pixel_unshuffle(whole, stride).flip(2, 3).transpose(0, 1)
-        return kernels.to(torch.bfloat16, memory_format=torch.channels_last)
+        return kernels.to(self.dtype, memory_format=torch.channels_last)
 
 
 class _GradientByConvolution(torch.autograd.Function):
@@ -129,7 +166,7 @@ class _GradientByConvolution(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, images: Tensor, layer: PixelConv) -> Tensor:
         context.layer, context.size = layer, images.shape[2:]
-        return functional.conv2d(images, layer.weight, layer.bias, layer.stride, layer.padding).bfloat16()
+        return functional.conv2d(images, layer.weight, layer.bias, layer.stride, layer.padding).to(layer.dtype)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:

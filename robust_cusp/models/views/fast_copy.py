@@ -12,8 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 from robust_cusp.models.logits import rounding_scale
 from robust_cusp.models.model import Forward
+from robust_cusp.models.networks.network import Network
 from robust_cusp.models.output import Output
-from robust_cusp.models.views.convolutions import convolutions_to_bf16, replace_layer, use_winograd
+from robust_cusp.models.views.convolutions import replace_layer, speed_up_convolutions
 from robust_cusp.runtime.devices import has_native_bf16
 
 
@@ -27,11 +28,12 @@ def _fast_copy(module: nn.Module, image: Tensor, bf16: bool) -> Forward:
     fast = copy.deepcopy(module)
     fold_batch_norms(fast, image)
     fast.to(memory_format=torch.channels_last)
-    if bf16:
-        convolutions_to_bf16(fast)
-        use_winograd(fast)
-        for head in [layer for layer in fast.modules() if type(layer) is nn.Linear][-1:]:
-            replace_layer(fast, head, _InFloat32(head))
+    speed_up_convolutions(fast, image, torch.bfloat16 if bf16 else torch.float32)
+    if bf16 and (dense := [layer for layer in fast.modules() if type(layer) is nn.Linear]):
+        replace_layer(fast, dense[-1], _InFloat32(dense[-1]))
+        # Ours switch autocast off for their heads.
+        for layer in () if isinstance(fast, Network) else dense[:-1]:
+            layer.bfloat16()
     return _ChannelsLast(fast, bf16)
 
 

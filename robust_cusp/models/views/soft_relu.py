@@ -20,19 +20,21 @@ class SoftRelus(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, operation_name(function)
         if name in ("relu", "relu_") and args and args[0].requires_grad and args[0].ndim > 1:
-            result = _SoftGate.apply(args[0], self.softness)
             # Another branch of the model may count on an in-place change.
-            return args[0].copy_(result) if name == "relu_" or kwargs.get("inplace") else result
+            return _SoftGate.apply(args[0], self.softness, name == "relu_" or kwargs.get("inplace", False))
         return function(*args, **kwargs)
 
 
 class _SoftGate(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, inputs: Tensor, softness: float) -> Tensor:
-        spread = inputs.abs().mean(dim=tuple(range(1, inputs.ndim)), keepdim=True)
-        context.save_for_backward((inputs / (softness * spread + 1e-20)).sigmoid_())
-        return inputs.relu()
+    def forward(context: Any, inputs: Tensor, softness: float, in_place: bool) -> Tensor:
+        gate = inputs.abs()
+        scale = 1 / (softness * gate.mean(dim=tuple(range(1, inputs.ndim)), keepdim=True) + 1e-20)
+        context.save_for_backward(torch.mul(inputs, scale, out=gate).sigmoid_())
+        if in_place:
+            context.mark_dirty(inputs)
+        return inputs.relu_() if in_place else inputs.relu()
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return gradients[0] * context.saved_tensors[0], None
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return gradients[0] * context.saved_tensors[0], None, None

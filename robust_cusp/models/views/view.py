@@ -60,9 +60,7 @@ class View:
         images = images if self.model.takes_gradients or self.repair else images.detach()
         if self.inside_box and images.requires_grad:
             images = images + (images.clamp(_INSET, 1 - _INSET) - images).detach()
-        # The probe vouches for a fast copy's true gradients only, and its ReLUs may see other scales.
-        fast_copy = None if self.softness else self.fast_copy
-        run = partial(self.repair, self.model) if self.repair else partial(self.model, forward=fast_copy)
+        run = partial(self.repair, self.model) if self.repair else partial(self.model, forward=self.fast_copy)
         softened = SoftRelus(self.softness) if self.softness and images.requires_grad else nullcontext()
         with softened, self.backward.recording():
             return (

@@ -1,0 +1,97 @@
+"""The ways to break an image. Each is given pairs of a row and a rival class, and yields candidates for them."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from robust_cusp.attacks.black_box.square import square
+from robust_cusp.attacks.gradient.annealed import Softness, annealed
+from robust_cusp.attacks.gradient.apgd import apgd
+from robust_cusp.attacks.gradient.linear import across_the_boundary, estimated_leads, promising_rivals
+from robust_cusp.attacks.objectives import cross_entropy, dlr, margin, of_other_classes
+from robust_cusp.attacks.worst_case.frontier import Frontier
+from robust_cusp.models.views.view import View
+from robust_cusp.threats.region import unit
+
+Attempts = Iterator[Tensor]
+"""The scheduler records each before it asks for the next."""
+
+_SMOOTHED_STEPS = 12
+
+
+def untargeted(frontier: Frontier, rows: Tensor, _: Tensor) -> Attempts:
+    objective = cross_entropy(frontier.fast, frontier.labels[rows])
+    yield annealed(objective, frontier.point[rows], frontier.region(rows), 8, 1.5, (0.3, 0.006)).images
+
+
+def linear(
+    frontier: Frontier, rows: Tensor, _: Tensor, count: int, optima: Callable[..., tuple[Tensor, Tensor]]
+) -> Attempts:
+    view, region, labels = frontier.view, frontier.region(rows), frontier.labels[rows]
+    rivals = promising_rivals(
+        view, region, labels, frontier.clean_leads[rows], frontier.leads[rows], count, frontier.generator
+    )
+    best, reached = optima(view, region, labels, rivals)
+    yield best
+    frontier.leads[rows] = frontier.leads[rows].scatter_reduce(1, rivals, reached, "amax")
+
+
+def targeted(frontier: Frontier, rows: Tensor, rivals: Tensor, view: View, steps: int, softness: Softness) -> Attempts:
+    objective, region = margin(view, frontier.labels[rows], rivals), frontier.region(rows)
+    yield annealed(objective, region.start(frontier.generator), region, steps, softness=softness).images
+
+
+def polish(
+    frontier: Frontier, rows: Tensor, rivals: Tensor, steps: int, first_step: float, softness: Softness
+) -> Attempts:
+    """From the best point so far."""
+    objective = margin(frontier.view, frontier.labels[rows], rivals)
+    yield annealed(objective, frontier.point[rows], frontier.region(rows), steps, first_step, softness).images
+
+
+def targeted_apgd(frontier: Frontier, rows: Tensor, rivals: Tensor, steps: int) -> Attempts:
+    objective, region = dlr(frontier.view, frontier.labels[rows], rivals), frontier.region(rows)
+    yield apgd(objective, region.start(frontier.generator), region, steps, stop_early=True).images
+
+
+def smoothed(frontier: Frontier, rows: Tensor, rivals: Tensor) -> Attempts:
+    """Follow the mean gradient of noisy copies. A ripple on the input gives each pixel local maxima, which cancel."""
+    objective, region = margin(frontier.fast, frontier.labels[rows], rivals), frontier.region(rows)
+    point, mean = frontier.point[rows], torch.zeros_like(region.centre)
+    for noise in torch.linspace(0.5, 0.15, _SMOOTHED_STEPS).tolist():
+        gradient = objective.with_gradient(torch.lerp(point, region.start(frontier.generator), noise))[1]
+        mean = 0.9 * mean + unit(gradient)
+        point = torch.lerp(point, region.extreme(mean), 0.5)
+    yield region.extreme(mean)
+
+
+def boundary(frontier: Frontier, rows: Tensor, rivals: Tensor, rounds: int) -> Attempts:
+    objective, region = margin(frontier.view, frontier.labels[rows], rivals), frontier.region(rows)
+    point = frontier.point[rows]
+    for _ in range(rounds):
+        yield (point := across_the_boundary(objective, region, point))
+
+
+def estimated_step(frontier: Frontier, rows: Tensor, rivals: Tensor) -> Attempts:
+    """From the best point so far."""
+    region, point = frontier.region(rows), frontier.point[rows]
+    gradients = estimated_leads(frontier.view.on_real_values(), region, point, frontier.labels[rows], rivals[:, None])
+    furthest = region.extreme(torch.cat(list(gradients)))
+    for share in (1.0, 0.5, 0.25):
+        yield torch.lerp(point, furthest, share)
+
+
+def other_images(frontier: Frontier, rows: Tensor, _: Tensor, donors: tuple[Tensor, Tensor]) -> Attempts:
+    """Move toward an image of another class: with a large enough epsilon this beats any kind of masking."""
+    images, labels = donors
+    for _draw in range(4):
+        others = of_other_classes(labels, frontier.labels[rows], frontier.generator)
+        yield frontier.region(rows).project(images[others])
+
+
+def random_search(frontier: Frontier, rows: Tensor, _: Tensor, queries: int, first_query: int) -> Attempts:
+    """From the best point so far, with the smaller squares of a later query; or from scratch."""
+    objective = margin(frontier.view.on_real_values(), frontier.labels[rows])
+    start = frontier.point[rows] if first_query else None
+    yield square(objective, frontier.region(rows), frontier.generator, queries, start, first_query).images

@@ -1,0 +1,43 @@
+"""The network before training. It depends on the seed and the data, and not on the method."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from robust_cusp.data.split import Split
+from robust_cusp.models.networks.backbones import PreActResNet18
+from robust_cusp.models.networks.network import Architecture, Network
+from robust_cusp.models.networks.patterns import make_patterns
+from robust_cusp.models.networks.recipe import Recipe
+from robust_cusp.runtime.devices import private_randomness
+
+_WHITENED_VALUES = 500_000
+_NOISE_FLOOR = 5e-3
+
+
+def initial_network(recipe: Recipe, train: Split) -> Network:
+    patterns = make_patterns(recipe.patterns, train.class_names, recipe.pattern_size) if recipe.surrogate else None
+    pattern_shape = None if patterns is None else (patterns.shape[1], patterns.shape[2], patterns.shape[3])
+    architecture = Architecture(
+        recipe.method, recipe.backbone, recipe.width, train.shape, train.class_names, pattern_shape
+    )
+    with private_randomness(recipe.seed, torch.device("cpu")):
+        network = Network(architecture)
+    if patterns is not None:
+        network.head.get_buffer("patterns").copy_(patterns)
+    pixels = torch.from_numpy(next(train.stratified(1000, seed=0).chunks()).images())
+    network.normalise.mean.copy_(pixels.mean(dim=(0, 2, 3))[:, None, None])
+    network.normalise.std.copy_(pixels.std(dim=(0, 2, 3)).clamp_min(0.01)[:, None, None])
+    if isinstance(network.backbone, PreActResNet18):
+        _whiten(network.backbone.stem, network.normalise(pixels[:: 1 + pixels.numel() // _WHITENED_VALUES]))
+    return network
+
+
+def _whiten(stem: nn.Conv2d, images: Tensor) -> None:
+    """Fixed filters that make the patches' values uncorrelated, with both signs while there is room, which later
+    layers learn from sooner (Jordan, "94% on CIFAR-10 in 3.29 Seconds on a Single GPU")."""
+    patches = functional.unfold(images, stem.kernel_size, padding=1).mT.flatten(0, 1).double()
+    variances, axes = torch.linalg.eigh(patches.T @ patches / len(patches))
+    filters = (axes / (variances + _NOISE_FLOOR).sqrt()).T.flip(0)
+    filters = torch.cat([filters, -filters])[: stem.out_channels]
+    stem.weight.requires_grad_(False)[: len(filters)] = filters.view(-1, *stem.weight.shape[1:])
