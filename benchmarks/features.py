@@ -13,6 +13,7 @@ import numpy as np
 import reference_models
 from common import print_table, run_measured
 from PIL import Image
+from torch import nn
 
 import robust_cusp
 from robust_cusp.config.options import EXPERIMENT_OPTIONS, flag_of
@@ -21,6 +22,12 @@ from robust_cusp.runtime.storage import CACHE_VARIABLE
 
 COMMAND = ["-m", "robust_cusp"]
 FILES = 50_000
+ANY_ACCURACY = {"min_clean_accuracy": 0}
+
+
+def linear() -> nn.Module:
+    """So small that reading the files is most of the work."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, 10))
 
 
 def sweeps(options: argparse.Namespace, scratch: Path) -> dict[str, tuple[str, dict[str, Any]]]:
@@ -38,9 +45,9 @@ def sweeps(options: argparse.Namespace, scratch: Path) -> dict[str, tuple[str, d
         "The same, 100 images, L2": ("review", small | {"norm": "l2", "eps": "0.25:2:0.25"}),
         "The same, 100 images, 1,000 epsilons": ("review", small | {"eps": "0.0002:0.2:0.0002"}),
         "Square, 100 images, 1 epsilon": ("attack", small | {"attacks": "square", "eps": 0.15}),
-        f"FGSM, {FILES:,} PNG files": (
+        f"FGSM on a linear model, {FILES:,} PNG files": (
             "attack",
-            small | {"data": scratch / "files", "samples": "all", "attacks": "fgsm", "eps": 0.1},
+            {"model": f"{__file__}:linear", "data": scratch / "files", "attacks": "fgsm", "eps": 0.1} | ANY_ACCURACY,
         ),
         "Review of ResNet-18, photos": ("review", photos | {"model": "timm:resnet18.a1_in1k"}),
         "Review of ViT-B/16, 4 photos": ("review", photos | {"model": "hf:google/vit-base-patch16-224", "samples": 4}),

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import stats
 from scipy.special import expit
 from sklearn.covariance import EmpiricalCovariance
 from sklearn.decomposition import PCA
@@ -15,7 +16,7 @@ from sklearn.neighbors import NearestNeighbors
 from toys import shapes_data, write_shapes
 
 from robust_cusp.config.requests import read_request
-from robust_cusp.data.damage import class_pairs, corrupt, flip_labels
+from robust_cusp.data.damage import class_pairs, corrupt, flip_elsewhere, flip_labels
 from robust_cusp.data.named import NAMED
 from robust_cusp.data.sources import load_dataset
 from robust_cusp.evaluation import metrics
@@ -24,7 +25,7 @@ from robust_cusp.evaluation.results import Study
 from robust_cusp.models.output import Output
 from robust_cusp.report.study_findings import STUDIES, _rise_in_words
 from robust_cusp.scores import features
-from robust_cusp.studies.label_flip import rises_by_group
+from robust_cusp.studies.label_flip import rises_by_group, training_noise
 from robust_cusp.studies.setup import over_seeds
 
 TINY = ["--width", 4, "--epochs", 6, "--learning-rate", 0.01, "--train-batch-size", 32]
@@ -60,28 +61,46 @@ def test_label_flip_raises_uncertainty_on_the_flipped_class(experiment):
     rises = table("rises").query("classes == 'flipped from'").set_index("model")
     # The best that a model can do is to give the other label the flipped share.
     assert rises.loc["baseline", "rise"] == pytest.approx(0.4, abs=0.2)
-    assert len(rises) == 2 and (rises["rise"] > 2 * rises["rise_elsewhere"].abs()).all() and rises["p"].notna().all()
-    assert (table("finding")["auroc_given_label"] > 0.7).all()
+    assert len(rises) == 2 and (rises["rise"] > 2 * rises["rise_elsewhere"].abs()).all()
+    assert (rises["auroc"] > 0.9).all() and (rises["p"] < 1e-3).all()
+    assert (table("finding")["auroc_given_label"] > 0.85).all()
 
 
-@pytest.mark.parametrize(("gap", "slope", "shift"), [(0, 1, 0), (3, 1, 1), (6, 0.7, 0), (8, 1.3, -2)])
-def test_a_change_of_confidence_everywhere_is_no_rise_on_the_hard_classes(gap, slope, shift):
-    hard, generator, p_values = np.arange(400) < 200, np.random.default_rng(0), []
-    for _ in range(60):
-        difficulty = generator.normal(-14 + gap * hard, 2)
-        before, after = generator.normal(difficulty, 0.5), slope * generator.normal(difficulty, 0.5) + shift
-        p_values += [row["p"] for row in rises_by_group(expit(before), expit(after), {"affected": hard})]
-    assert np.mean(np.array(p_values) < 0.05) < 0.15 and 0.25 < np.median(p_values) < 0.75
+def simulated_rise(generator, gap, slope=1, shift=0, rise=0, scatter=0.0):
+    """Ten classes, of which the affected five are harder. Noisy labels anywhere stretch and shift all log-odds."""
+    labels = np.arange(400) // 40
+    hard, difficulty = labels < 5, generator.normal(-14 + gap * (labels < 5), 2)
+    before, retrained, after, control = (
+        generator.normal(difficulty, 0.5) + generator.normal(0, scatter, 10)[labels] for _ in range(4)
+    )
+    noise = training_noise(expit(before), expit(retrained), labels)
+    after, control = expit(slope * after + shift + rise * hard), expit(slope * control + shift)
+    (row,) = rises_by_group(expit(before), after, control, noise, {"affected": hard})
+    return row
 
 
-@pytest.mark.parametrize("scatter", [0, 3])
-def test_a_class_that_was_the_most_uncertain_already_can_rise(scatter):
-    hard = np.arange(400) < 100
+@pytest.mark.parametrize("scatter", [0, 0.5])
+@pytest.mark.parametrize(("gap", "slope", "shift"), [(0, 1, 0), (3, 1, 1), (6, 0.7, 0), (8, 1.3, -2), (8, 1.3, 2)])
+def test_a_change_of_confidence_everywhere_is_no_rise_on_the_hard_classes(gap, slope, shift, scatter):
     generator = np.random.default_rng(0)
-    log_odds = generator.normal(-15 + 8 * hard)
-    after = log_odds + np.where(hard, 6, generator.normal(0, scatter, 400))
-    (row,) = rises_by_group(expit(log_odds), expit(after), {"affected": hard})
-    assert row["auroc"] > 0.95 and row["p"] < 1e-9
+    p_values = np.array([simulated_rise(generator, gap, slope, shift, scatter=scatter)["p"] for _ in range(200)])
+    assert np.mean(p_values < 0.05) <= 0.05 and 0.4 < np.median(p_values) < 0.6
+    assert stats.kstest(2 * p_values[p_values < 0.5], "uniform", alternative="greater").pvalue > 0.01
+
+
+@pytest.mark.parametrize("scatter", [0, 0.5])
+def test_a_class_that_was_the_most_uncertain_already_can_rise(scatter):
+    row = simulated_rise(np.random.default_rng(0), gap=8, rise=6, scatter=scatter)
+    assert row["auroc"] > 0.95 and row["p"] < 1e-6
+
+
+@pytest.mark.parametrize(("pairs", "sources"), [("0:6,2:4,7:9", [1, 3, 5, 8]), ("0:1,2:3,4:5,6:7,8:0", [9])])
+def test_the_control_flips_as_many_labels_as_it_can_and_only_in_other_classes(pairs, sources):
+    train = load_dataset(None).train
+    pairs = class_pairs(train.class_names, [pair.split(":") for pair in pairs.split(",")])
+    flipped = flip_elsewhere(train, pairs, 0.3, seed=0).labels != train.labels
+    assert np.unique(train.labels[flipped]).tolist() == sources and flipped.sum() == min(1080, 600 * len(sources))
+    assert flip_elsewhere(train, [(label, label + 5) for label in range(5)], 0.3, seed=0) is None
 
 
 def test_ood_is_at_chance_for_the_same_data_and_perfect_for_the_oracle_on_other_data(experiment, tmp_path, cli):
@@ -119,7 +138,7 @@ def test_failure_finds_errors_on_images_that_show_no_class(experiment, tmp_path)
     table = experiment("failure", "--backbone", "lenet", "--learning-rate", 0.003, data="foggy")("failure").set_index(
         "detector"
     )
-    assert len(table) == 13 and table["accuracy"].between(0.72, 0.9).all()
+    assert len(table) == 14 and table["accuracy"].between(0.72, 0.9).all()
     assert (table.loc[["CE-MCP", "CE-TCP", "IAD-MCP", "IAD-TCP", "CUSP MSE", "CUSP CNN"], "auroc"] > 0.88).all()
 
 
@@ -231,8 +250,8 @@ def test_models_at_chance_give_no_conclusion(name, cli):
 
 @pytest.mark.parametrize(
     ("rise", "p", "words"),
-    [(0.2, 1e-5, "rest (p < 0.001)"), (0.01, 1e-5, "mixed"), (0.2, 0.3, "not clearly"), (0.2, np.nan, "cannot")],
+    [(0.2, 1e-5, "instead (p < 0.001)"), (-0.01, 1e-5, "mixed"), (0.2, 0.3, "not clearly"), (0.2, np.nan, "cannot")],
 )
 def test_the_sentence_on_a_rise_agrees_with_its_figures(rise, p, words):
-    sentence = _rise_in_words({"rise": rise, "rise_elsewhere": 0.05, "p": p})
+    sentence = _rise_in_words({"rise": rise, "p": p})
     assert words in sentence and ("not clearly" in sentence) == (p > 0.05)

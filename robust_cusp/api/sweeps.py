@@ -19,7 +19,7 @@ from robust_cusp.attacks.own import own_attack
 from robust_cusp.attacks.registry import ATTACKS, REPLAY
 from robust_cusp.attacks.replay import replay_attack
 from robust_cusp.config.options import Options
-from robust_cusp.config.requests import base_recipe, read_request, sweep_settings
+from robust_cusp.config.requests import base_recipe, read_request, sweep_settings, training_seeds
 from robust_cusp.data.partition import partition
 from robust_cusp.data.pictures import preprocessed
 from robust_cusp.data.split import Split
@@ -30,6 +30,7 @@ from robust_cusp.evaluation.preparation.subjects import Candidate
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.evaluation.runs import RunFolder, read_run
 from robust_cusp.evaluation.saved_images import ImageFolder
+from robust_cusp.evaluation.seeds import SeedSweep
 from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.networks import saving
 from robust_cusp.models.networks.recipe import METHODS
@@ -37,6 +38,7 @@ from robust_cusp.report.findings import QUICK_SETTING, conclude
 from robust_cusp.report.page import write_report
 from robust_cusp.runtime.devices import private_randomness
 
+_TRAINED = "trained by robust-cusp"
 Epsilons = str | float | Iterable[str | float]
 Models = Callable[..., Any] | str | os.PathLike[str] | Mapping[str, Callable[..., Any] | str]
 
@@ -74,7 +76,7 @@ def _from_python(kind: str, model: Models, data: Any, eps: Epsilons, options: di
 def run_sweep(kind: str, options: Options, command: str | None = None) -> tuple[Sweep | None, Path | None]:
     """The result and its folder. Only the main process has them."""
     settings, recipe = sweep_settings(options, review=kind == "review"), base_recipe(options, kind)
-    dataset = candidates.dataset_of(options)
+    dataset, seeds = candidates.dataset_of(options), training_seeds(options)
     (scores, score_hashes), (functions, attack_hashes) = map(
         candidates.own_functions, (options.scores, options.attacks)
     )
@@ -110,14 +112,22 @@ def run_sweep(kind: str, options: Options, command: str | None = None) -> tuple[
         return hashes | {"the data": preprocessed(used, models[0].preprocessing)[0].fingerprint}
 
     with started(kind, options, inputs, command) as run:
+
+        def trained(seed: int) -> list[Candidate]:
+            titles = {method: method + f", seed {seed}" * (len(seeds) > 1) for method in options.methods or METHODS}
+            return [
+                Candidate(
+                    LoadedModel.from_network(method, _TRAINED, saved.network), dataset, data, scores, just_trained=True
+                )
+                for method, title in titles.items()
+                for saved in [run.store.trained(replace(recipe, method=method, seed=seed), data, title)]
+            ]
+
         # Our own models, scores and attacks are known by their recipe and the version.
         if not options.model and (scores or functions or not run.finished):
             if dataset.is_sample:
                 run.say(QUICK_SETTING)
-            for method in options.methods or METHODS:
-                network = run.store.trained(replace(recipe, method=method), data).network
-                loaded = LoadedModel.from_network(method, "trained by robust-cusp", network)
-                entrants.append(Candidate(loaded, dataset, data, scores, just_trained=True))
+            entrants = trained(seeds[0])
         for entrant in entrants:
             candidates.require_access(options, settings, entrant.loaded)
             if total := total_queries(entrant, settings):
@@ -131,6 +141,12 @@ def run_sweep(kind: str, options: Options, command: str | None = None) -> tuple[
         if run.finished:
             return (_reused(evaluation, run.folder, run.say), run.folder.path) if run.folder else (None, None)
         result = evaluation.run()
+        if len(seeds) > 1:
+            later = {
+                seed: replace(evaluation, candidates=trained(seed), runtime=run.runtime.for_seed(seed)).run()
+                for seed in seeds[1:]
+            }
+            result = SeedSweep.of({seeds[0]: result} | later)
         if not run.runtime.group.is_main:
             return None, None
         conclude(result)

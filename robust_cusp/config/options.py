@@ -53,7 +53,8 @@ class Options(BaseModel, frozen=True, extra="forbid"):
         needs="points")] = None
     attacks: Annotated[dict[str, Any] | None, Option("Attacks", _SWEEPS, "LIST", v.attacks,
         f"From {', '.join(attack_forms())}; or your own as FILE.py:FUNCTION. "
-        "Default for attack: fgm,fgsm,pgd,adaptive. A review always runs worst-case and adaptive.")] = None
+        "Default for attack: fgm,fgsm,pgd,adaptive, and with --seeds worst-case too. "
+        "A review always runs worst-case and adaptive.")] = None
     norm: Annotated[str | None, Option("Attacks", _ALL, "|".join(THREATS), v.choice("norm", THREATS),
         "How epsilon is measured. Default: linf.")] = None
     steps: Annotated[int | None, Option("Attacks", _SWEEPS, "N", v.whole(1, 100_000),
@@ -122,20 +123,25 @@ class Options(BaseModel, frozen=True, extra="forbid"):
 
     methods: Annotated[tuple[str, ...] | None, Option("Training", _TRAINERS, "LIST",
         v.each(v.choice("method", METHODS)), "Default: baseline,cusp,dirichlet.")] = None
+    seeds: Annotated[int | None, Option("Training", "attack experiment", "N", v.whole(1, 100),
+        "Train each method with this many seeds. One says nothing about the methods. Default: 1.")] = None
     backbone: Annotated[str | None, Option("Training", _TRAINERS, "NAME", v.choice("backbone", BACKBONES),
         "preact-resnet18 (default), lenet, vgg or vgg-large.")] = None
     width: Annotated[int | None, Option("Training", _TRAINERS, "N", v.whole(1, 256),
         "PreActResNet18's base width. Default: 64; 16 on the sample.")] = None
     epochs: Annotated[int | None, Option("Training", _TRAINERS, "N", v.whole(1, 10_000),
-        "Default: 30; 2 on the sample.")] = None
+        "Default: 30, or what suits the named data set; 2 on the sample.")] = None
     learning_rate: Annotated[float | None, Option("Training", _TRAINERS, "RATE", v.number(1e-7, 1),
         "AdamW's peak rate, which Muon's follows. Default: 0.003.")] = None
+    weight_decay: Annotated[float | None, Option("Training", _TRAINERS, "RATE", v.number(0, 10),
+        "AdamW's, which Muon's follows. Default: 0.05, or what suits the named data set.")] = None
     train_batch_size: Annotated[int | None, Option("Training", "attack experiment", "N", v.whole(2, 65_536),
         "Default: 128.")] = None
     shift: Annotated[int | None, Option("Training", _TRAINERS, "PIXELS", v.whole(0, 64),
-        "Augment by shifts up to this. Default: 1.")] = None
+        "Augment by shifts up to this. Default: 1, or what suits the named data set.")] = None
     flip: Annotated[bool | None, Option("Training", _TRAINERS, "", v.flag,
-        "Augment by mirroring. Not for digits.")] = None
+        "Augment by mirroring. Not for digits. Default: on for CIFAR.")] = None
+    no_flip: Annotated[bool | None, Option("Training", _TRAINERS, "", v.flag, "Never mirror.")] = None
     patterns: Annotated[tuple[str, ...] | None, Option("Training", _TRAINERS, "FAMILY", v.each(v.text),
         "CUSP's patterns: digits (default), names, orthogonal, random, separated, qr, or a folder of pictures.")] = None
     pattern_size: Annotated[Size | None, Option("Training", _TRAINERS, "SIZE", v.pattern_size,
@@ -149,8 +155,6 @@ class Options(BaseModel, frozen=True, extra="forbid"):
 
     experiment: Annotated[str | None, Option("Experiments", "experiment", "",
         v.choice("experiment", EXPERIMENT_OPTIONS), "")] = None
-    seeds: Annotated[int | None, Option("Experiments", "experiment", "N", v.whole(1, 100),
-        "Repeat with this many training seeds. Default: 1.")] = None
     rates: Annotated[tuple[float, ...] | None, Option("Experiments", "experiment", "LIST", v.each(v.share),
         "label-flip: shares to flip. Default: 0.3.")] = None
     pairs: Annotated[tuple[tuple[str, str], ...] | None, Option("Experiments", "experiment", "LIST", v.each(v.pair),

@@ -10,11 +10,11 @@ from robust_cusp.config.files import read_config
 from robust_cusp.config.options import EXPERIMENT_OPTIONS, OPTIONS, Options, flag_of, options_of
 from robust_cusp.errors import InputError
 from robust_cusp.evaluation.settings import SweepSettings
-from robust_cusp.models.networks.recipe import METHODS, Recipe
+from robust_cusp.models.networks.recipe import METHODS, SUITED, Recipe
 from robust_cusp.scores.names import SCORE_METHODS
 from robust_cusp.threats.registry import DEFAULT_THREAT, THREATS
 
-QUICK_WIDTH, QUICK_EPOCHS, QUICK_SAMPLES = 16, 2, 500
+QUICK_SAMPLES = 500
 
 
 def read_request(command: str, given: Mapping[str, Any]) -> Options:
@@ -29,6 +29,10 @@ def read_request(command: str, given: Mapping[str, Any]) -> Options:
         sweep_settings(options, review=command == "review")
     base_recipe(options, command)
     return options
+
+
+def training_seeds(options: Options) -> range:
+    return range(first := options.seed or 0, first + (options.seeds or 1))
 
 
 def sample_count(options: Options, default: int | None) -> int | None:
@@ -61,6 +65,8 @@ def _attacks(options: Options, settings: SweepSettings) -> tuple[str, ...]:
         return threat == settings.norm or max(settings.eps) <= THREATS[threat].largest_eps
 
     attacks = list(options.attacks or ([] if settings.review else filter(fits, DEFAULT_ATTACKS)))
+    if (options.seeds or 1) > 1 and not options.attacks:  # a lead under one step may only be masked gradients
+        attacks.append(WORST_CASE)
     if options.replay is not None:
         attacks.append(REPLAY)
     elif REPLAY in attacks:
@@ -83,6 +89,8 @@ def _check_models(options: Options, review: bool) -> None:
             )
         if not options.model and OPTIONS[name].panel == "Your model" and name != "min_clean_accuracy":
             raise InputError(f"{flag_of(name)} needs --model. Leave it out, or add --model.")
+    if (options.seeds or 1) > 1 and (options.save_images or options.replay is not None):
+        raise InputError("--save-images and --replay hold one training's images. Leave --seeds out, and give --seed.")
     for name in () if options.model else options.scores or ():
         able = SCORE_METHODS.get(name, METHODS)
         if not set(able) & set(options.methods or METHODS):
@@ -99,13 +107,16 @@ def base_recipe(options: Options, command: str) -> Recipe:
     THREATS[norm].check(eps, "--adversarial-training")
     if options.dissolve and not eps:
         raise InputError("--dissolve needs attacked images to learn from. Add --adversarial-training EPS.")
-    quick: dict[str, Any] = {"width": QUICK_WIDTH, "epochs": QUICK_EPOCHS} if options.data is None else {}
+    suited = SUITED.get(
+        None if options.data is None else options.data.lower() if isinstance(options.data, str) else "", {}
+    )
     own: dict[str, Any] = {
         "patterns": (options.patterns or [Recipe.patterns])[0],
         "batch_size": batch_size or Recipe.batch_size,
     }
     own |= {"adversarial_eps": eps, "norm": norm if eps else Recipe.norm}
-    return Recipe(**quick | options.fields_of(Recipe) | own)
+    own |= {"flip": False} if options.no_flip else {}
+    return Recipe(**suited | options.fields_of(Recipe) | own)
 
 
 def _check_experiment(options: Options) -> None:

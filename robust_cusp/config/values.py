@@ -20,7 +20,7 @@ Parser = Callable[..., Any]
 # A score's name heads a column beside these.
 _SAMPLE_COLUMNS = (
     "model", "attack", "norm", "eps", "index", "label", "prediction", "perturbation", "target_score", "breaking_eps",
-    "broken_by", "queries",
+    "broken_by", "queries", "seed",
 )  # fmt: skip
 _MAX_CLASSES_BYTES = 2**24
 

@@ -24,6 +24,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 _OTHER_BYTE = {
     f"{mode};16{order}": f"{mode};16{other}" for mode in ("RGB", "RGBA", "RGBX") for order, other in ("BL", "LB", "NB")
 }
+_KEPT_BYTES, _ENTRY_BYTES = 2**26, 200
 
 
 class File(Protocol):
@@ -39,6 +40,8 @@ class PictureFiles:
     """For the files with more than 8 bits a channel."""
     owner: object = None
     """Whatever must stay alive for the files to exist."""
+    _decoded: dict[int, np.ndarray] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """The first that were read, in 8 bits. A run reads each image several times."""
 
     @classmethod
     def checked(cls, paths: Sequence[File], bit_depth: int | None = None) -> "PictureFiles":
@@ -62,6 +65,9 @@ class PictureFiles:
         check_attacked_size(*self.shape[1:])
         images = np.empty((len(positions), *self.shape), dtype=np.float32)
         for row, position in enumerate(positions):
+            if position in self._decoded:
+                images[row] = self._decoded[position] / np.float32(255)
+                continue
             picture = self._prepared(self.paths[position])
             if (picture.height, picture.width) != self.shape[1:]:
                 raise InputError(
@@ -70,6 +76,8 @@ class PictureFiles:
                     "give the size that the model takes with --resize."
                 )
             images[row] = from_picture(picture)
+            if len(self._decoded) * (images[row].size + _ENTRY_BYTES) < _KEPT_BYTES:
+                self._decoded[position] = np.rint(images[row] * 255).astype(np.uint8)
         return images
 
     def _prepared(self, path: File) -> Image.Image:

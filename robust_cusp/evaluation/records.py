@@ -12,7 +12,7 @@ from robust_cusp.models.networks.recipe import Recipe
 from robust_cusp.models.networks.record import TrainingRecord
 from robust_cusp.threats.registry import DEFAULT_THREAT
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 Status = Literal["pass", "fail", "inconclusive"]
 
 
@@ -106,6 +106,8 @@ class SweepRecord(RunRecord):
     seeds: dict[str, int]
     data: DataRecord
     models: list[ModelRecord]
+    models_by_seed: dict[int, list[ModelRecord]] = {}
+    """Empty unless there were several trainings."""
     passes: dict[str, int]
     verdict: Status | None = None
     """None until the sweep has been concluded, as are its gates and findings."""

@@ -1,6 +1,6 @@
 """A sweep's outcome. Every table is derived from the one row kept for each model, attack, epsilon and image."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from robust_cusp.attacks.registry import ADAPTIVE, OUTSIDERS, TRANSFER, WORST_CASE, stops_at_boundary
+from robust_cusp.evaluation.intervals import Measure, lead
 from robust_cusp.evaluation.metrics import auroc, holm, paired_p_value, share
 from robust_cusp.evaluation.records import Evidence, ModelRecord, StudyRecord, SweepRecord
 from robust_cusp.evaluation.saved_images import ImageFolder
@@ -17,7 +18,10 @@ from robust_cusp.evaluation.settings import SweepSettings
 KEYS = ["model", "attack", "norm", "eps"]
 SUMMARY_COLUMNS = [*KEYS, "n", "accuracy", "accuracy_low", "accuracy_high", "accuracy_drop"]
 DETECTION_COLUMNS = [*KEYS, "score", "n_adversarial", "auroc", "tpr_at_5fpr", "undetected_error"]
-_BOUNDED_DETECTION = ("tpr_at_5fpr", "undetected_error", "false_alarms")
+DETECTION_MEASURES = {"auroc": True, "tpr_at_5fpr": True, "undetected_error": False}
+"""Each with whether more is better."""
+SOFTMAX = "max-softmax"
+BOUNDED_DETECTION = ("tpr_at_5fpr", "undetected_error", "false_alarms")
 
 
 def with_interval(name: str, hits: Any) -> dict[str, float]:
@@ -64,6 +68,14 @@ class Sweep:
             if key[1] != TRANSFER:  # which has rows only for the images that it broke
                 yield dict(zip(KEYS, key, strict=True)), rows
 
+    def _scored_cells(self) -> Iterator[tuple[dict[str, Any], str, pd.DataFrame]]:
+        """Those that say something about a score."""
+        for key, rows in self._cells():
+            if key["attack"] != "clean" and not stops_at_boundary(key["attack"]):
+                aimed, model = key["attack"] == ADAPTIVE, self.models[key["model"]]
+                for score in model.targets if aimed else model.scores:
+                    yield key, score, rows[rows["target_score"] == score] if aimed else rows
+
     @cached_property
     def right(self) -> dict[tuple[Any, ...], np.ndarray]:
         """Which images are right in each cell: when clean, and in every run of the attack."""
@@ -87,14 +99,11 @@ class Sweep:
     @cached_property
     def alarms(self) -> pd.DataFrame:
         """`detection.csv`, with intervals and the measured false-alarm rate as well."""
-        table = []
-        for key, rows in self._cells():
-            if key["attack"] != "clean" and not stops_at_boundary(key["attack"]):
-                aimed, model = key["attack"] == ADAPTIVE, self.models[key["model"]]
-                for score in model.targets if aimed else model.scores:
-                    attacked = rows[rows["target_score"] == score] if aimed else rows
-                    table.append(key | {"score": score} | self.detection_of(key["model"], attacked, score))
-        bounds = [f"{name}_{end}" for name in _BOUNDED_DETECTION for end in ("low", "high")]
+        table = [
+            key | {"score": score} | self.detection_of(key["model"], attacked, score)
+            for key, score, attacked in self._scored_cells()
+        ]
+        bounds = [f"{name}_{end}" for name in BOUNDED_DETECTION for end in ("low", "high")]
         return pd.DataFrame(table, columns=[*DETECTION_COLUMNS, "false_alarms", *bounds])
 
     def broken(self, model: str, attacked: pd.DataFrame) -> pd.DataFrame:
@@ -116,6 +125,38 @@ class Sweep:
             | with_interval("undetected_error", self.undetected(model, attacked, score))
             | with_interval("false_alarms", is_flagged(clean, score))
         )
+
+    @cached_property
+    def detection_measures(self) -> dict[tuple[Any, ...], dict[str, Measure]]:
+        """The figures of `alarms`, image by image, for each cell and score."""
+        measures = {}
+        for key, score, attacked in self._scored_cells():
+            clean, broken = self.clean[key["model"]], self.broken(key["model"], attacked)
+            is_broken, everyone = clean.index.isin(broken["index"]), np.ones(len(clean), bool)
+            measures[*key.values(), score] = {
+                "auroc": Measure.auroc(broken[score].to_numpy(), is_broken, clean[score].to_numpy(), everyone),
+                "tpr_at_5fpr": Measure.among(is_flagged(broken, score).to_numpy(), is_broken),
+                "undetected_error": Measure.of(self.undetected(key["model"], attacked, score)),
+                "false_alarms": Measure.of(is_flagged(clean, score)),
+            }
+        return measures
+
+    @property
+    def trainings(self) -> Sequence["Sweep"]:
+        """One for each training seed."""
+        return [self]
+
+    @cached_property
+    def against_softmax(self) -> pd.DataFrame:
+        """Each model's own score against the largest softmax of the same network, under the same attack."""
+        by_seed, table = [sweep.detection_measures for sweep in self.trainings], []
+        for *cell, score in by_seed[0]:
+            if score == self.models[cell[0]].own_score != SOFTMAX and (*cell, SOFTMAX) in by_seed[0]:
+                for measure, more_is_better in DETECTION_MEASURES.items():
+                    differences = [own[*cell, score][measure] - own[*cell, SOFTMAX][measure] for own in by_seed]
+                    key = dict(zip(KEYS, cell, strict=True)) | {"score": score, "measure": measure}
+                    table.append(key | lead(differences, len(self.settings.eps), more_is_better))
+        return pd.DataFrame(table)
 
     @cached_property
     def breaks(self) -> pd.DataFrame:
@@ -195,6 +236,7 @@ class Sweep:
             "breaks": self.breaks,
             "mistakes": self.mistakes,
         }
+        tables |= {"against_softmax": self.against_softmax} if len(self.against_softmax) else {}
         tables |= {"queries": self.by_queries} if len(self.by_queries) else {}
         return tables | ({"comparison": self.comparison} if len(self.models) > 1 else {})
 

@@ -20,6 +20,7 @@ from robust_cusp.evaluation.migrations import from_format_1
 from robust_cusp.evaluation.records import FORMAT_VERSION, Evidence, RunRecord, StudyRecord, SweepRecord
 from robust_cusp.evaluation.results import Study, Sweep
 from robust_cusp.evaluation.saved_images import ImageFolder, image_index
+from robust_cusp.evaluation.seeds import SeedSweep
 from robust_cusp.runtime.storage import digest_of, read_sealed, write_json, write_sealed
 
 _UNFINISHED = ".unfinished"
@@ -255,6 +256,7 @@ def read_run(folder: Path) -> Sweep | Study:
         if record["format_version"] == 1:
             return from_format_1(record, samples, gallery, folder)
         images = ImageFolder(folder / "images") if (folder / "images").exists() else None
-        return Sweep(SweepRecord(**record), samples, gallery, [], _read_arrays(folder / "probes.npz"), images)
+        kind = SeedSweep if record.get("models_by_seed") else Sweep
+        return kind(SweepRecord(**record), samples, gallery, [], _read_arrays(folder / "probes.npz"), images)
     except Exception as error:  # without checksums, as in format 1, damage can raise nearly anything
         raise _damaged(folder, first_line(error)) from error

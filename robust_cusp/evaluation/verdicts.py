@@ -1,6 +1,6 @@
 """Pass, fail or inconclusive. A break is proof; that no break was found counts only if the attack could work."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,8 +60,11 @@ def decide(sweep: Sweep) -> Outcome:
         *accuracy.values(),
         *(Verdict.of(True, detector.doubts) for detector in detectors),
     ]
-    worst = max((verdict.status for verdict in verdicts), key=["pass", "inconclusive", "fail"].index)
-    return Outcome(worst, gates, accuracy, detectors, _leads(sweep, accuracy))
+    return Outcome(worst_status(verdict.status for verdict in verdicts), gates, accuracy, detectors, _leads(sweep))
+
+
+def worst_status(statuses: Iterable[Status]) -> Status:
+    return max(statuses, key=["pass", "inconclusive", "fail"].index)
 
 
 def accuracy_doubts(sweep: Sweep, model: str) -> tuple[Check, ...]:
@@ -83,18 +86,22 @@ def _gates(sweep: Sweep, model: str) -> Iterator[Gate]:
         yield Gate("max-undetected", model, limit, value, images, Verdict.of(value <= limit, doubts))
 
 
-def _leads(sweep: Sweep, accuracy: dict[str, Verdict]) -> pd.DataFrame:
+def may_claim_a_lead(sweep: Sweep, model: str, attack: str, *scores: str) -> bool:
+    """Nor where only its single attacks were misled, or the worst case is 0: their rows stay raw."""
+    record = sweep.models[model]
+    misled = any(check.escalates for check in record.checks) and not attack.startswith(WORST_CASE)
+    return not (misled or (record.doubts(*scores) if scores else accuracy_doubts(sweep, model)))
+
+
+def _leads(sweep: Sweep) -> pd.DataFrame:
     leads = sweep.comparison[sweep.comparison["p_holm"] < SIGNIFICANT]
     ahead = leads["model"].where(leads["accuracy_difference"] > 0, leads["reference"])
-    # Also where only its single attacks were misled, or the worst case is 0: their rows stay raw.
-    misled = [model for model in sweep.models if any(check.escalates for check in sweep.models[model].checks)]
-    doubted = [model for model, verdict in accuracy.items() if verdict.status != "pass"]
-    is_raw = ~leads["attack"].str.startswith(WORST_CASE)
     erased = [
         _transferred_share(sweep, model, lead) > abs(lead.accuracy_difference) / 2
         for model, lead in zip(ahead, leads.itertuples(), strict=True)
     ]
-    hidden = ahead.isin(doubted) | (ahead.isin(misled) & is_raw) | np.array(erased, bool)
+    grounded = [may_claim_a_lead(sweep, model, attack) for model, attack in zip(ahead, leads["attack"], strict=True)]
+    hidden = ~np.array(grounded, bool) | np.array(erased, bool)
     return leads.assign(ahead=ahead, stands=~hidden | (leads["attack"] == "clean") | (leads["eps"] == 0))
 
 

@@ -1,5 +1,6 @@
 """Accuracy and detection against epsilon."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -8,11 +9,15 @@ from matplotlib.axes import Axes
 
 from robust_cusp.attacks.registry import WORST_CASE
 from robust_cusp.evaluation.results import Sweep
+from robust_cusp.evaluation.seeds import SeedSweep
 from robust_cusp.evaluation.verdicts import accuracy_doubts
 from robust_cusp.report import style
 from robust_cusp.report.style import CaptionedFigure
 from robust_cusp.report.tables import shown_epsilons
 from robust_cusp.report.wording import eps_text
+
+_OVER_SEEDS = " Each seed is a faint line behind the mean."
+_DIFFERENCE_COLUMNS = {"": "difference", "_low": "low", "_high": "high"}
 
 
 def _line(axes: Axes, rows: pd.DataFrame, column: str, colour: str, band: bool = False, **look: Any) -> None:
@@ -27,6 +32,14 @@ def _line(axes: Axes, rows: pd.DataFrame, column: str, colour: str, band: bool =
         axes.vlines(rows["eps"], rows[f"{column}_low"], rows[f"{column}_high"], color=colour, alpha=0.5)
 
 
+def _several(sweep: Sweep) -> Sequence[Sweep]:
+    return sweep.trainings if len(sweep.trainings) > 1 else ()
+
+
+def _faint(axes: Axes, rows: pd.DataFrame, column: str, colour: str) -> None:
+    axes.plot(rows["eps"], rows[column], color=colour, alpha=0.3, linewidth=0.6, marker="." if len(rows) == 1 else None)
+
+
 def accuracy_figure(sweep: Sweep) -> CaptionedFigure:
     table, colours = sweep.accuracy, style.colours(sweep.models)
     attacks = list(table.loc[table["attack"] != "clean", "attack"].unique())
@@ -37,24 +50,22 @@ def accuracy_figure(sweep: Sweep) -> CaptionedFigure:
         for model, colour in colours.items():
             own = table[table["model"] == model]
             if (own["attack"] == attack).any():
-                _line(
-                    axes,
-                    own[own["attack"].isin([attack, "clean"] if from_zero else [attack])],
-                    "accuracy",
-                    colour,
-                    band=True,
-                )
+                drawn = [attack, "clean"] if from_zero else [attack]
+                for each in (one.accuracy for one in _several(sweep)):
+                    _faint(axes, each[(each["model"] == model) & each["attack"].isin(drawn)], "accuracy", colour)
+                _line(axes, own[own["attack"].isin(drawn)], "accuracy", colour, band=True)
                 axes.axhline(own["accuracy"].iloc[0], color=colour, linewidth=0.8, linestyle=":")
         axes.set_title(attack)
         style.eps_axis(axes, [0.0] * from_zero + epsilons, table.loc[table["attack"] == attack, "norm"].iloc[0])
         style.share_axis(axes, "Accuracy")
-    doubted = [model for model in colours if accuracy_doubts(sweep, model)]
+    doubted = [model for model in colours if any(accuracy_doubts(one, model) for one in sweep.trainings)]
     entries: dict[str, dict[str, Any]] = {
         "inconclusive: " * (model in doubted) + model: {"color": colour, "marker": "o"}
         for model, colour in colours.items()
     }
     style.legend(figure, entries | {"clean accuracy": {"color": style.GREY, "linestyle": ":"}})
     caption = "Bands are 95% intervals. An image that is wrong when clean counts as wrong under every attack."
+    caption += _OVER_SEEDS * bool(_several(sweep))
     if doubted:
         caption += " The true curve of an inconclusive model may lie far lower."
     if table["norm"].nunique() > 1:
@@ -84,6 +95,9 @@ def detection_figure(sweep: Sweep) -> CaptionedFigure | None:
         for axes, (measure, label) in zip(column, measures.items(), strict=True):
             for (model, score), own in rows.groupby(["model", "score"], sort=False):
                 if look := entries.get(f"{model}: {score}"):
+                    for each in (one.alarms for one in _several(sweep)):
+                        is_own = (each["model"] == model) & (each["attack"] == attack) & (each["score"] == score)
+                        _faint(axes, each[is_own], measure, colours[model])
                     _line(axes, own, measure, colours[model], band=measure != "auroc", linestyle=look["linestyle"])
             style.eps_axis(axes, sweep.settings.eps, rows["norm"].iloc[0])
             if measure == "auroc":
@@ -97,7 +111,31 @@ def detection_figure(sweep: Sweep) -> CaptionedFigure | None:
         "How well each model's own score tells successful attacks from clean images. Below the chance line, attacked "
         "images look less suspicious than clean ones. Only the adaptive attack tries to avoid the score."
     )
-    return CaptionedFigure(figure, "Detection under attack", caption)
+    return CaptionedFigure(figure, "Detection under attack", caption + _OVER_SEEDS * bool(_several(sweep)))
+
+
+def difference_figure(sweep: SeedSweep) -> CaptionedFigure | None:
+    if (table := sweep.methods).empty:
+        return None
+    table, reference = table[(table["measure"] == "accuracy") & (table["attack"] != "clean")], next(iter(sweep.models))
+    table = table.assign(**{f"points{end}": 100 * table[column] for end, column in _DIFFERENCE_COLUMNS.items()})
+    each, colours = sweep.each_seeds("comparison"), style.colours(sweep.models)
+    each = each.assign(points=100 * each["accuracy_difference"])
+    figure, panels = style.wrapped_grid(table["attack"].nunique(), most=5, sharey=True)
+    for axes, (attack, rows) in zip(panels, table.groupby("attack", sort=False), strict=True):
+        axes.axhline(0, color="black", linewidth=0.8)
+        for (model, _), own in each[each["attack"] == attack].groupby(["model", "seed"]):
+            _faint(axes, own, "points", colours[model])
+        for model, own in rows.groupby("model", sort=False):
+            _line(axes, own, "points", colours[model], band=True)
+        axes.set(title=attack, ylabel="Difference in accuracy, points")
+        style.eps_axis(axes, sweep.settings.eps, rows["norm"].iloc[0])
+    entries = {
+        f"{model} minus {reference}": {"color": colours[model], "marker": "o"} for model in table["model"].unique()
+    }
+    style.legend(figure, entries)
+    caption = "Bands are 95% intervals over seeds and images, for all of a panel's epsilons together."
+    return CaptionedFigure(figure, f"Each method minus {reference}", caption + _OVER_SEEDS)
 
 
 def queries_figure(sweep: Sweep) -> CaptionedFigure | None:

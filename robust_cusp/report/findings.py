@@ -1,15 +1,21 @@
 """A sweep's findings and gates, in plain sentences computed from its tables."""
 
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+
+import pandas as pd
 
 from robust_cusp.attacks.checks.kinds import few_images
 from robust_cusp.attacks.registry import EIGHT_BIT, OUTSIDERS, WORST_CASE, converges
 from robust_cusp.evaluation.detectors import adaptive_rows
 from robust_cusp.evaluation.records import Finding, GateRecord, SweepRecord
 from robust_cusp.evaluation.results import Sweep
-from robust_cusp.evaluation.verdicts import Gate, Outcome, decide
+from robust_cusp.evaluation.seeds import SeedSweep
+from robust_cusp.evaluation.verdicts import Gate, Outcome, decide, worst_status
 from robust_cusp.report.checks import check_findings
 from robust_cusp.report.detectors import detector_reason
+from robust_cusp.report.leads import method_findings, softmax_findings
 from robust_cusp.report.wording import decimal, eps_in_words, eps_text, interval, listed, percent
 
 _COLLAPSED_RECALL = 0.2
@@ -33,20 +39,59 @@ _STATUSES = {
 
 def conclude(sweep: Sweep) -> None:
     """Add `verdict`, `gates` and `findings` to the sweep's record."""
+    if isinstance(sweep, SeedSweep):
+        _conclude_over_seeds(sweep)
+        return
     outcome = decide(sweep)
     gates, checks = [_gate(gate) for gate in outcome.gates], check_findings(sweep)
     found = [
-        *(Finding("gate", _STATUSES[gate.status][0], gate.message) for gate in gates),
+        *map(_gate_finding, gates),
         *(finding for finding in checks if finding.severity != "info"),
         *_robustness(sweep, outcome),
         *_from_outside(sweep),
         *_detection(sweep, outcome),
+        *softmax_findings(sweep),
         *_comparison(sweep, outcome),
         *(finding for finding in checks if finding.severity == "info"),
         *_inputs(sweep),
+        *_collapsed(sweep),
         *_caveats(sweep),
     ]
     sweep.record.verdict, sweep.record.gates, sweep.record.findings = outcome.status, gates, found
+
+
+def _conclude_over_seeds(sweep: SeedSweep) -> None:
+    """Every seed's models must pass, and each doubt is told with its seed."""
+    record, outcomes = sweep.record, {seed: decide(one) for seed, one in sweep.by_seed.items()}
+    record.verdict = worst_status(outcome.status for outcome in outcomes.values())
+    record.gates = [
+        _gate(replace(gate, model=f"{gate.model}, seed {seed}"))
+        for seed, outcome in outcomes.items()
+        for gate in outcome.gates
+    ]
+    found = [_gate_finding(gate) for gate in record.gates]
+    for seed, one in sweep.by_seed.items():
+        doubts = (finding for finding in (*check_findings(one), *_collapsed(one)) if finding.severity != "info")
+        found += [replace(finding, message=f"Seed {seed}, {finding.message}") for finding in doubts]
+    found += [*method_findings(sweep), *softmax_findings(sweep), *_detectors_over_seeds(list(outcomes.values()))]
+    record.findings = [*found, *_inputs(sweep), *_caveats(sweep)]
+
+
+def _detectors_over_seeds(outcomes: list[Outcome]) -> Iterator[Finding]:
+    for verdicts in zip(*(outcome.detectors for outcome in outcomes), strict=True):
+        if verdicts[0].aimed_at:
+            answers = Counter(verdict.answer for verdict in verdicts)
+            said = listed(
+                f"{_ANSWERS[answer]} in {count} of {len(verdicts)} seeds" for answer, count in answers.items()
+            )
+            message = f"{verdicts[0].model}: against an attacker who knows of it, {verdicts[0].score} {said}."
+            yield Finding(
+                "detector", "critical" if "no" in answers else "warning" if "undecided" in answers else "info", message
+            )
+
+
+def _gate_finding(gate: GateRecord) -> Finding:
+    return Finding("gate", _STATUSES[gate.status][0], gate.message)
 
 
 def heading(record: SweepRecord) -> str:
@@ -200,9 +245,16 @@ def _comparison(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
                     f"{abs(top['accuracy_difference']) * 100:.1f} points, "
                     f"{where})"
                 )
-        message = f"{model} against {reference}, on the same images:"
+        # These bear their methods' names, but one training of each does not speak for its method.
+        are_ours = sweep.models[model].training and sweep.models[reference].training
+        message = (
+            f"This {model} network against this {reference} network" if are_ours else f"{model} against {reference}"
+        )
+        message += ", on the same images:"
         if parts:
-            message += f" it is significantly {listed(parts)} (McNemar's exact test, Holm-corrected)."
+            message += (
+                f" it is {'' if are_ours else 'significantly '}{listed(parts)} (McNemar's exact test, Holm-corrected)."
+            )
         elif withheld.empty:
             message += (
                 f" it differs significantly in none of {len(rows)} settings (McNemar's exact test, Holm-corrected)."
@@ -212,22 +264,35 @@ def _comparison(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
                 f" No lead is claimed for {ahead} in the {count} setting(s) where its figure is higher: those attacks "
                 "may not have worked on it."
             )
-        strong = clear[clear["attack"].map(converges).astype(bool) & (clear["accuracy_difference"] > 0)]
-        if (
-            (clear["accuracy_difference"] > 0).any()
-            and strong.empty
-            and withheld.empty
-            and any(map(converges, rows["attack"]))
-        ):
-            message += " No advantage remains under the iterative attacks."
+        message += _under_stronger_attacks(rows, clear)
         yield Finding("comparison", "warning" if len(withheld) else "info", message)
     if len(sweep.models) > 1:
         yield Finding(
             "one-seed",
             "info",
             "Each model comes from one training run. The intervals and tests cover the choice of images; one seed does "
-            "not measure training noise, which can be as large as these differences.",
+            "not measure training noise, which can be as large as these differences."
+            + " To compare the methods, run attack with --seeds 5."
+            * all(one.training for one in sweep.record.models),
         )
+
+
+def _under_stronger_attacks(rows: pd.DataFrame, clear: pd.DataFrame) -> str:
+    """What becomes of a lead under the attacks that do not converge."""
+    ahead = clear[(clear["accuracy_difference"] > 0) & (clear["eps"] > 0)]
+    is_strong, strong = ahead["attack"].map(converges).astype(bool), rows[rows["attack"].map(converges)]
+    weak = ahead[~is_strong & ahead["norm"].isin(strong["norm"])]
+    if weak.empty:
+        return ""
+    top = weak.loc[weak["accuracy_difference"].idxmax()]
+    strong = strong[(strong["eps"] == top["eps"]) & (strong["norm"] == top["norm"])]
+    best = strong.iloc[strong["attack"].eq(WORST_CASE).argmax()]
+    lead = f"Its lead of {100 * top['accuracy_difference']:.1f} points under {top['attack']}"
+    if best.name in ahead.index:
+        return f" {lead} survives {best['attack']}, at {100 * best['accuracy_difference']:.1f} points."
+    gone = best["accuracy_difference"] < top["accuracy_difference"] / 2
+    outcome = "so it is mostly gradient masking" if gone else "which is no longer clear"
+    return f" {lead} is {100 * best['accuracy_difference']:.1f} under {best['attack']}, {outcome}."
 
 
 def _inputs(sweep: Sweep) -> Iterator[Finding]:
@@ -239,6 +304,16 @@ def _inputs(sweep: Sweep) -> Iterator[Finding]:
             yield Finding("inputs", "info", f"{model}: {' '.join(record.notes)}")
 
 
+def _collapsed(sweep: Sweep) -> Iterator[Finding]:
+    for model, record in sweep.models.items():
+        recall = record.training.validation_recall if record.training else {}
+        if collapsed := [name for name, value in recall.items() if value < _COLLAPSED_RECALL]:
+            message = (
+                f"{model} hardly ever gets {listed(collapsed[:5])} right on validation images. Train for more --epochs."
+            )
+            yield Finding("collapsed-classes", "warning", message)
+
+
 def _caveats(sweep: Sweep) -> Iterator[Finding]:
     for model, record in sweep.models.items():
         if (
@@ -246,12 +321,6 @@ def _caveats(sweep: Sweep) -> Iterator[Finding]:
             and (check := few_images(record.own_score, record.threshold_images)).seen
         ):
             yield Finding(check.id, "warning", f"{model}: {check.seen} {check.kind.advice}")
-        recall = record.training.validation_recall if record.training else {}
-        if collapsed := [name for name, value in recall.items() if value < _COLLAPSED_RECALL]:
-            message = (
-                f"{model} hardly ever gets {listed(collapsed[:5])} right on validation images. Train for more --epochs."
-            )
-            yield Finding("collapsed-classes", "warning", message)
     if sweep.record.format_version == 1:
         yield Finding(
             "earlier-release",

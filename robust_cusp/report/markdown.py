@@ -6,7 +6,7 @@ from robust_cusp.evaluation.results import Sweep
 from robust_cusp.report.findings import heading
 from robust_cusp.report.tables import accuracy_table, review_table
 
-_HEADLINES = ("gate", "robustness", "detector", "inputs", "upper-bound")
+_HEADLINES = ("gate", "robustness", "methods", "detector", "inputs", "upper-bound")
 
 
 def _plain(words: str) -> str:
@@ -17,7 +17,7 @@ def _plain(words: str) -> str:
 def summary_markdown(sweep: Sweep) -> str:
     findings = [finding for finding in sweep.record.findings if finding.id in _HEADLINES or finding.severity != "info"]
     table = review_table(sweep, most=4) if sweep.settings.review else accuracy_table(sweep, most=4)
-    checks = [check for model in sweep.record.models for check in model.checks]
+    checks = [check for one in sweep.trainings for model in one.record.models for check in model.checks]
     cured, uncured = (
         sum(check.cured and bool(check.seen) for check in checks),
         sum(check.in_doubt for check in checks),

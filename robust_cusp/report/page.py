@@ -6,15 +6,18 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from robust_cusp.attacks.checks.kinds import settled
 from robust_cusp.evaluation.metrics import RELIABLE_CATCH
 from robust_cusp.evaluation.results import Study, Sweep
+from robust_cusp.evaluation.seeds import SeedSweep
 from robust_cusp.evaluation.verdicts import decide
 from robust_cusp.report import score_plots, tables, wording
 from robust_cusp.report.classes import classes_figure, weakest_classes
-from robust_cusp.report.curves import accuracy_figure, detection_figure, queries_figure
+from robust_cusp.report.curves import accuracy_figure, detection_figure, difference_figure, queries_figure
 from robust_cusp.report.detectors import detector_row
 from robust_cusp.report.findings import heading
 from robust_cusp.report.gallery import gallery_figure
+from robust_cusp.report.leads import leads_table
 from robust_cusp.report.markdown import summary_markdown
 from robust_cusp.report.studies import study_figures
 from robust_cusp.report.style import CaptionedFigure, house_style
@@ -32,6 +35,9 @@ def draw_figures(result: Sweep | Study) -> dict[str, CaptionedFigure]:
         if isinstance(result, Study):
             return study_figures(result)
         drawn = {"accuracy": accuracy_figure(result)}
+        if isinstance(result, SeedSweep):
+            more = {"difference": difference_figure(result), "detection": detection_figure(result)}
+            return drawn | {name: figure for name, figure in more.items() if figure}
         if queries := queries_figure(result):
             drawn["queries"] = queries
         if detection := detection_figure(result):
@@ -59,7 +65,8 @@ def write_report(result: Sweep | Study, folder: Path) -> Path:
         }
 
     if isinstance(result, Sweep):
-        template, context = "review.html" if result.settings.review else "attack.html", _sweep_context(result)
+        kind = "seeds" if isinstance(result, SeedSweep) else result.record.kind
+        template, context = f"{kind}.html", _sweep_context(result)
         (folder / "summary.md").write_text(summary_markdown(result), encoding="utf-8")
     else:
         shown = result.record.shown_tables
@@ -84,13 +91,23 @@ def write_report(result: Sweep | Study, folder: Path) -> Path:
 
 
 def _sweep_context(sweep: Sweep) -> dict[str, Any]:
-    context = {
+    context: dict[str, Any] = {
         "heading": heading(sweep.record),
+        "accuracy": tables.accuracy_table(sweep),
+        "detection": tables.detection_table(sweep),
+        "against_softmax": leads_table("Its own score minus the largest softmax", sweep.against_softmax, sweep),
+    }
+    if isinstance(sweep, SeedSweep):
+        title = f"Each method minus {next(iter(sweep.models))}"
+        checks = {
+            name: settled(check for one in sweep.trainings for check in one.models[name].checks)
+            for name in sweep.models
+        }
+        return context | {"methods": leads_table(title, sweep.methods, sweep), "checks": checks}
+    context |= {
         "checks": {name: model.checks for name, model in sweep.models.items()},
         "detectors": [detector_row(sweep, verdict) for verdict in decide(sweep).detectors],
         "reliable_catch": RELIABLE_CATCH,
-        "accuracy": tables.accuracy_table(sweep),
-        "detection": tables.detection_table(sweep),
         "mistakes": tables.mistakes_table(sweep),
         "outsiders": [model for model in sweep.record.models if model.queries],
         "query_limit": sweep.settings.query_limit,

@@ -10,6 +10,7 @@ from robust_cusp.evaluation.results import Study
 from robust_cusp.evaluation.verdicts import SIGNIFICANT
 from robust_cusp.report.checks import check_findings
 from robust_cusp.report.findings import QUICK_SETTING
+from robust_cusp.report.leads import verdict_in_words
 from robust_cusp.report.wording import eps_text, listed, percent
 
 
@@ -23,17 +24,13 @@ def _p(value: float) -> str:
 
 
 def _rise_in_words(affected: Any) -> str:
-    """The test is on log-odds and the rises are plain means, so the two can disagree."""
     if math.isnan(affected["p"]):
         return "cannot be compared, since no class is unaffected"
     if affected["p"] >= SIGNIFICANT:
-        return f"does not clearly rise more on the affected classes than on the rest ({_p(affected['p'])})"
-    if affected["rise"] > max(0, affected["rise_elsewhere"]):
-        return f"rises more on the affected classes than on the rest ({_p(affected['p'])})"
-    return (
-        f"rises more on the affected classes than on the rest in log-odds ({_p(affected['p'])}), but not in its mean, "
-        "so the result is mixed"
-    )
+        return f"does not clearly rise more than when other classes are flipped instead ({_p(affected['p'])})"
+    if affected["rise"] > 0:
+        return f"rises more than when other classes are flipped instead ({_p(affected['p'])})"
+    return f"falls, though by less than when other classes are flipped instead ({_p(affected['p'])}): a mixed result"
 
 
 def _label_flip(study: Study) -> Iterator[str]:
@@ -47,8 +44,8 @@ def _label_flip(study: Study) -> Iterator[str]:
         )
         verdict = _rise_in_words(rises.loc["affected"])
         yield (
-            f"With {rate:.0%} flipped, {model}'s {found['score']} {verdict}. Its mean changes by {sides}, against "
-            f"{rises['rise_elsewhere'].iloc[0]:+.3f} on the rest. It finds the flipped training "
+            f"With {rate:.0%} flipped, {model}'s {found['score']} on the affected classes {verdict}. Its mean changes "
+            f"by {sides}, against {rises['rise_elsewhere'].iloc[0]:+.3f} on the rest. It finds the flipped training "
             f"labels with AUROC {_spread(found, 'auroc')}, where knowing the flipped classes alone gives "
             f"{found['auroc_class_alone']:.3f}; the model's doubt about the given label gives "
             f"{_spread(found, 'auroc_given_label')}."
@@ -82,25 +79,15 @@ def _failure(study: Study) -> Iterator[str]:
     usable = table[~table.index.str.startswith("oracle")].sort_values("auroc", ascending=False)
     best = usable.iloc[0]
     yield f"{best.name} has the highest AUROC, {_spread(best, 'auroc')}, at {percent(best['accuracy'])} accuracy."
-    by_seed = study.results["failure_by_seed"].pivot_table("auroc", "seed", "detector")
-    for learned, plain in (
-        ("CUSP MSE", "CE-MCP"),
-        ("CUSP CNN", "CE-MCP"),
-        ("CE-TCP", "CE-MCP"),
-        ("IAD-TCP", "IAD-MCP"),
-    ):
-        if learned in table.index and plain in table.index:
-            ours, theirs = table.loc[learned], table.loc[plain]
-            errors = (
-                "" if math.isnan(ours["errors_trained_on"]) else f", trained on {ours['errors_trained_on']:,.0f} errors"
-            )
-            above = by_seed[learned] > by_seed[plain]
-            side = "above" if round(ours["auroc"], 3) > round(theirs["auroc"], 3) else "not above"
-            seeds = f"; it leads in {above.sum()} of {len(above)} seeds" if len(above) > 1 else ""
-            yield (
-                f"{learned} ({_spread(ours, 'auroc')}{errors}) is {side} the largest softmax, {plain} "
-                f"({_spread(theirs, 'auroc')}){seeds}."
-            )
+    for (learned, plain), rows in study.results["leads"].groupby(["detector", "against"], sort=False):
+        ours, theirs = table.loc[learned], table.loc[plain]
+        errors = (
+            "" if math.isnan(ours["errors_trained_on"]) else f", trained on {ours['errors_trained_on']:,.0f} errors"
+        )
+        yield (
+            f"Against the largest softmax, {plain} ({_spread(theirs, 'auroc')}), the AUROC of {learned} "
+            f"({_spread(ours, 'auroc')}{errors}) is {verdict_in_words(rows, len(study.record.seeds['training']))}."
+        )
     yield "The oracles use the true label, so they are not detectors."
 
 
@@ -147,10 +134,10 @@ STUDIES = {
     "label-flip": (
         "Uncertainty after flipping training labels",
         "Each method is trained from the same weights with and without flipped labels. Uncertainty is measured on "
-        "clean test images: one minus the confidence, or CUSP's MSE. AUROC and p (one-sided, by bootstrap) compare the "
-        "affected classes with the rest. They take each image's rise in log-odds, beyond the stretch and shift "
-        "that the rest went through, so a loss of confidence everywhere does not count. That p describes one pair "
-        "of models; over seeds, the largest is given.",
+        "clean test images: one minus the confidence, or CUSP's MSE. A control is trained with as many flips in the "
+        "other classes, so it shares whatever noisy labels do everywhere. AUROC and p (one-sided) compare the same "
+        "images under the flipped model and the control. That p allows for how much each class's uncertainty differs "
+        "between two seeds with no flips; over seeds, the largest is given.",
         _label_flip,
         {"rises": "Rise in uncertainty", "finding": "Finding the flipped training labels"},
     ),
@@ -170,7 +157,7 @@ STUDIES = {
         "under the "
         "risk-coverage curve; lower is better. Curves and histograms are from the first seed.",
         _failure,
-        {"failure": "Misclassification detection"},
+        {"failure": "Misclassification detection", "leads": "Differences in AUROC, with 95% intervals"},
     ),
     "corruption": (
         "Uncertainty under noise, erasure and rotation",
@@ -203,7 +190,7 @@ def conclude_study(study: Study) -> None:
         found += [finding for finding in check_findings(sweep) if finding not in found and finding.id != "at-chance"]
     seeds = len(record.seeds["training"])
     noise = (
-        "One seed does not measure training noise; add --seeds 3."
+        "One seed speaks only of these networks, and not of their methods; add --seeds 3."
         if seeds == 1
         else f"Figures are means ± standard deviations over {seeds} seeds."
     )

@@ -1,7 +1,7 @@
 """Where and how a run is carried out."""
 
 import io
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -27,6 +27,18 @@ class NoJournal:
         """Nothing is kept."""
 
 
+@dataclass(frozen=True)
+class _Section:
+    journal: Journal
+    name: str
+
+    def load(self, key: str) -> bytes | None:
+        return self.journal.load(f"{self.name}{key}")
+
+    def store(self, key: str, content: bytes) -> None:
+        self.journal.store(f"{self.name}{key}", content)
+
+
 def pack(arrays: dict[str, Any]) -> bytes:
     """Arrays as a journal keeps them."""
     np.savez(buffer := io.BytesIO(), **arrays)
@@ -44,3 +56,7 @@ class Runtime:
     group: ProcessGroup = SOLO
     progress: Progress = silent
     journal: Journal = field(default_factory=NoJournal)
+
+    def for_seed(self, seed: int) -> "Runtime":
+        """With a part of the journal to itself."""
+        return replace(self, journal=_Section(self.journal, f"seed{seed}_"))

@@ -1,5 +1,7 @@
 """Does uncertainty tell the model's wrong predictions from its right ones?"""
 
+import operator
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +9,7 @@ import pandas as pd
 import torch
 from scipy.special import expit
 
+from robust_cusp.evaluation.intervals import Measure, lead
 from robust_cusp.evaluation.metrics import failure_curves, failure_measures
 from robust_cusp.evaluation.results import Study
 from robust_cusp.scores import direct
@@ -23,7 +26,7 @@ DETECTORS = {
         "functional": "functional",
         "trust": "trust score",
     },
-    "cusp": {"cusp-mse": "CUSP MSE", "cusp-bce": "CUSP BCE", "cusp-cnn": "CUSP CNN"},
+    "cusp": {"max-softmax": "CUSP MCP", "cusp-mse": "CUSP MSE", "cusp-bce": "CUSP BCE", "cusp-cnn": "CUSP CNN"},
     "dirichlet": {"max-softmax": "IAD-MCP", "dirichlet-tcp": "IAD-TCP"},
 }
 ORACLES = {
@@ -31,11 +34,21 @@ ORACLES = {
     "cusp": "oracle: MSE to the true pattern",
     "dirichlet": "oracle: true IAD-TCP",
 }
+# Each learned score, and the largest softmax that it must beat.
+RIVALS = (
+    ("CUSP MSE", "CE-MCP"),
+    ("CUSP CNN", "CE-MCP"),
+    ("CUSP MSE", "CUSP MCP"),
+    ("CE-TCP", "CE-MCP"),
+    ("IAD-TCP", "CE-MCP"),
+    ("IAD-TCP", "IAD-MCP"),
+)
 _BINS = np.linspace(0, 1, 21)
 
 
 def run(setup: Setup) -> Study:
     test, measures, curves, histograms = setup.test, [], [], []
+    aurocs: dict[str, list[Measure]] = defaultdict(list)
     for seed in setup.seeds:
         for method in setup.methods:
             # The slides' networks have no surrogate layer.
@@ -58,6 +71,7 @@ def run(setup: Setup) -> Study:
                 key = {"model": method, "detector": name}
                 facts = {"accuracy": 1 - wrong.mean(), **failure_measures(scores[score], wrong)}
                 measures.append({"seed": seed} | key | facts | {"errors_trained_on": trained_on.get(score, np.nan)})
+                aurocs[name].append(Measure.auroc(scores[score][wrong], wrong, scores[score][~wrong], ~wrong))
                 if seed == setup.seeds[0] and score != "oracle":
                     curves.append(pd.DataFrame(key | failure_curves(scores[score], wrong)))
                 if seed == setup.seeds[0] and name.endswith(("TCP", "MCP")):
@@ -74,4 +88,10 @@ def run(setup: Setup) -> Study:
         "failure_by_seed": table,
         "curves": pd.concat(curves),
     }
-    return Study(setup.record(), tables | ({"histograms": pd.concat(histograms)} if histograms else {}))
+    leads = [
+        {"detector": learned, "against": plain} | lead(list(map(operator.sub, aurocs[learned], aurocs[plain])))
+        for learned, plain in RIVALS
+        if learned in aurocs and plain in aurocs
+    ]
+    tables["leads"] = pd.DataFrame(leads)
+    return Study(setup.record(), tables | {"histograms": pd.concat(histograms)})

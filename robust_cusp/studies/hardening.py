@@ -1,6 +1,6 @@
 """Does any method leave fewer images wrong and unflagged than adversarial training with max-softmax?"""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from robust_cusp.evaluation.results import Study, Sweep
 from robust_cusp.evaluation.settings import SweepSettings
 from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.networks.recipe import Recipe
-from robust_cusp.runtime.context import Journal
 from robust_cusp.studies.setup import Setup, over_seeds
 from robust_cusp.threats.registry import DEFAULT_THREAT, THREATS
 
@@ -22,18 +21,6 @@ DEFAULT_SAMPLES = 200
 REFERENCE = ("baseline", "hardened")
 _ALARM_COLUMNS = ["false_alarms", "undetected_error", "undetected_error_low", "undetected_error_high"]
 _WITHIN_A_SEED = ("undetected_error_low", "undetected_error_high", "p_holm")
-
-
-@dataclass(frozen=True)
-class _SeedJournal:
-    journal: Journal
-    seed: int
-
-    def load(self, key: str) -> bytes | None:
-        return self.journal.load(f"{self.seed}-{key}")
-
-    def store(self, key: str, content: bytes) -> None:
-        self.journal.store(f"{self.seed}-{key}", content)
 
 
 def run(setup: Setup) -> Study:
@@ -66,8 +53,7 @@ def run(setup: Setup) -> Study:
             for variant, changes in variants.items()
             for saved in [setup.model(method, seed, None, variant, **changes).saved]
         ]
-        runtime = replace(setup.runtime, journal=_SeedJournal(setup.runtime.journal, seed))
-        sweeps.append(Evaluation(candidates, settings, runtime).run())
+        sweeps.append(Evaluation(candidates, settings, setup.runtime.for_seed(seed)).run())
     table = pd.concat([_measures(sweep).assign(seed=seed) for seed, sweep in zip(setup.seeds, sweeps, strict=True)])
     summary = over_seeds(table.drop(columns=list(_WITHIN_A_SEED)), ["model", "training", "score", "eps"])
     tables = {"hardening": summary, "hardening_by_seed": table.reset_index(drop=True)}

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy import special, stats
+from scipy import stats
 
-from robust_cusp.data.damage import class_pairs, flip_labels
+from robust_cusp.data.damage import class_pairs, flip_elsewhere, flip_labels
 from robust_cusp.data.split import Split, stratified_rows
 from robust_cusp.evaluation.metrics import auroc
 from robust_cusp.evaluation.results import Study
@@ -17,8 +17,7 @@ from robust_cusp.scores.catalogue import outputs_of
 from robust_cusp.studies.setup import OWN_SCORES, Scorer, Setup, as_uncertainty, over_seeds
 
 _SEARCHED_IMAGES = 10_000
-_RESAMPLES = 200
-_SUREST, _ROUNDING = 1e-15, 1e-4
+_SUREST = 1e-12
 
 
 def run(setup: Setup) -> Study:
@@ -29,17 +28,18 @@ def run(setup: Setup) -> Study:
     classes, rises, finding = [], [], []
     for seed in setup.seeds:
         for method in setup.methods:
-            score = OWN_SCORES[method]
+            score, train = OWN_SCORES[method], setup.data.train
+
+            def trained(split: Split, note: str, seed: int = seed, method: str = method) -> Scorer:
+                return setup.model(method, seed, replace(setup.data, train=split), note, split is not setup.data.train)
+
+            # Any other seed shows how much two trainings differ by chance.
+            other_seed = seed + 1 if seed == setup.seeds[0] else seed - 1
+            retrained = _uncertainty(trained(train, "retrained", other_seed), score, test)[1]
             for rate in sorted({0.0, *(setup.options.rates or (0.3,))}):
-                noisy = flip_labels(setup.data.train, pairs, rate, seed)
-                scorer = setup.model(
-                    method, seed, replace(setup.data, train=noisy), f"{rate:.0%} flipped", spoilt=rate > 0
-                )
-                predictions, scores = scorer.read(test, score)
-                uncertainty, key = (
-                    as_uncertainty(score, scores[score]),
-                    {"seed": seed, "model": method, "score": score, "rate": rate},
-                )
+                noisy = flip_labels(train, pairs, rate, seed) if rate else train
+                predictions, uncertainty = _uncertainty(scorer := trained(noisy, f"{rate:.0%} flipped"), score, test)
+                key = {"seed": seed, "model": method, "score": score, "rate": rate}
                 for label in np.unique(test.labels):
                     rows = test.labels == label
                     role = next((name for name, members in groups.items() if members[rows].any()), "other")
@@ -49,10 +49,13 @@ def run(setup: Setup) -> Study:
                     }
                     classes.append(key | {"class_name": names[label], "role": role} | measures)
                 if rate == 0:
-                    unflipped = uncertainty
-                else:
-                    rises += [key | row for row in rises_by_group(unflipped, uncertainty, groups)]
-                    finding.append(key | _finding(scorer, score, setup.data.train, noisy))
+                    unflipped, noise = uncertainty, training_noise(uncertainty, retrained, test.labels)
+                    continue
+                control = None
+                if elsewhere := flip_elsewhere(train, pairs, rate, seed):
+                    control = _uncertainty(trained(elsewhere, f"control for {rate:.0%}"), score, test)[1]
+                rises += [key | row for row in rises_by_group(unflipped, uncertainty, control, noise, groups)]
+                finding.append(key | _finding(scorer, score, train, noisy))
     keys = ["model", "score", "rate"]
     tables = {
         "classes": pd.DataFrame(classes),
@@ -68,45 +71,51 @@ def run(setup: Setup) -> Study:
     return Study(setup.record(pairs=[(names[source], names[target]) for source, target in pairs]), tables)
 
 
-def rises_by_group(before: np.ndarray, after: np.ndarray, groups: dict[str, np.ndarray]) -> Iterator[dict[str, Any]]:
+def _uncertainty(scorer: Scorer, score: str, test: Split) -> tuple[np.ndarray, np.ndarray]:
+    """After the predictions."""
+    predictions, scores = scorer.read(test, score)
+    return predictions, as_uncertainty(score, scores[score])
+
+
+class TrainingNoise(NamedTuple):
+    share: float
+    """By how much of itself a class's mean uncertainty typically differs between two trainings."""
+    classes: int
+
+
+def training_noise(first: np.ndarray, second: np.ndarray, labels: np.ndarray) -> TrainingNoise:
+    means = pd.DataFrame({"first": first, "second": second}).groupby(labels).mean() + _SUREST
+    return TrainingNoise(float(np.expm1(np.sqrt(np.mean(np.log(means["first"] / means["second"]) ** 2)))), len(means))
+
+
+def rises_by_group(
+    before: np.ndarray,
+    after: np.ndarray,
+    control: np.ndarray | None,
+    noise: TrainingNoise,
+    groups: dict[str, np.ndarray],
+) -> Iterator[dict[str, Any]]:
+    """The `control` was trained with flips in other classes. Whatever noisy labels do to all classes, it has too, so
+    only what the same images gain over it counts."""
     rise, rest = after - before, ~groups["affected"]
-    log_odds = special.logit(np.stack([before, after]).clip(_SUREST, 1 - _SUREST))
     for name, members in groups.items():
         if not members.any():
             continue
-        row = {"classes": name, "rise": rise[members].mean(), "rise_elsewhere": np.nan, "auroc": np.nan, "p": np.nan}
-        if rest.any():
-            inside, outside = log_odds[:, members], log_odds[:, rest]
-            row |= {
-                "rise_elsewhere": rise[rest].mean(),
-                "auroc": auroc(_excess_rise(inside, outside), _excess_rise(outside, outside)),
-                "p": _p_of_no_excess(inside, outside),
-            }
-        yield row
-
-
-def _excess_rise(images: np.ndarray, rest: np.ndarray) -> np.ndarray:
-    """Each image's rise beyond the stretch and shift that the `rest` went through. Both are log-odds, before and after.
-
-    On plain rises, a model that lost confidence everywhere would rise most on the hardest classes, which the look-alike
-    ones are. On ranks, a class that was the most uncertain already could not rise at all.
-    """
-    centres = rest.mean(axis=1)
-    before, after = images - centres[:, None]
-    stretch = rest[1].std() / rest[0].std() if np.ptp(rest[0]) else 1.0
-    # Images that are all alike give a wild stretch, so it is held between a pure shift's and a pure temperature's.
-    least, most = sorted((1.0, centres[1] / centres[0]))
-    return after - before * np.clip(stretch, least, most)
-
-
-def _p_of_no_excess(images: np.ndarray, rest: np.ndarray) -> float:
-    """One-sided. The bootstrap fits the stretch anew each time, since its error grows with a class's distance."""
-    generator = np.random.default_rng(0)
-    means = [
-        _excess_rise(*(generator.choice(side, side.shape[1], axis=1) for side in (images, rest))).mean()
-        for _ in range(_RESAMPLES)
-    ]
-    return float(stats.norm.sf(_excess_rise(images, rest).mean() / max(float(np.std(means)), _ROUNDING)))
+        row = {
+            "classes": name,
+            "rise": rise[members].mean(),
+            "rise_elsewhere": rise[rest].mean() if rest.any() else np.nan,
+        }
+        if control is None:
+            yield row | dict.fromkeys(["rise_in_control", "auroc", "p"], np.nan)
+            continue
+        own, other = after[members], control[members]
+        error = np.hypot((own - other).std() / np.sqrt(len(own)), noise.share * other.mean()) + _SUREST
+        yield row | {
+            "rise_in_control": (other - before[members]).mean(),
+            "auroc": auroc(own, other),
+            "p": stats.t.sf((own - other).mean() / error, min(noise.classes, len(own))),
+        }
 
 
 def _finding(scorer: Scorer, name: str, clean: Split, noisy: Split) -> dict[str, float]:

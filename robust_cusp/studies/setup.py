@@ -11,6 +11,7 @@ from scipy.special import expit
 
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.config.options import EXPERIMENT_OPTIONS, Options
+from robust_cusp.config.requests import training_seeds
 from robust_cusp.data.partition import Partition
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.evaluation.engine.sweep import data_record
@@ -63,7 +64,7 @@ class Setup:
 
     @property
     def seeds(self) -> range:
-        return range(self.recipe.seed, self.recipe.seed + (self.options.seeds or 1))
+        return training_seeds(self.options)
 
     def record(self, **own: Any) -> StudyRecord:
         """Once the models are trained. `own` fills the fields that only this experiment has."""

@@ -78,6 +78,11 @@ class Region(ABC):
     def extreme(self, gradient: Tensor) -> Tensor:
         """The point that maximises a linear function with this gradient."""
 
+    def redrawn(self, images: Tensor, share: float, generator: torch.Generator) -> Tensor:
+        """With about that share of the values taken from a random point."""
+        chosen = torch.rand(images.shape, generator=generator, device=images.device) < share
+        return self.project(self.start(generator).where(chosen, images))
+
     def snap(self, images: Tensor) -> Tensor:
         """A nearby 8-bit image, inside the region whenever the centre is 8-bit itself."""
         shift = (images - self.centre) * 255

@@ -24,17 +24,23 @@ def square(
     queries: int = 5000,
     start: Tensor | None = None,
     first_query: int = 0,
+    patience: int | None = None,
 ) -> Found:
     """Change a square of each image, keep the change if the value rises, and stop an image when it succeeds.
 
-    A search from a good `start` should begin with small squares, that is, at a late `first_query`.
+    A search from a good `start` should begin with small squares, that is, at a late `first_query`. Once in
+    `patience` queries it gives up the images whose value is not on course to reach 0.
     """
     images = region.square_start(generator) if start is None else start
     found = Found.at(images, objective(images))
-    rows = torch.arange(len(images), device=images.device)
+    rows, first_value = torch.arange(len(images), device=images.device), found.value.clone()
     height, width = images.shape[2:]
     for query in range(queries):
-        if (kept := still_open(found, rows, query, _QUERIES_BETWEEN_WAITS)) is not None:
+        kept = still_open(found, rows, query, _QUERIES_BETWEEN_WAITS)
+        if patience and query and query % patience == 0:
+            on_course = torch.lerp(first_value, found.value, queries / query) > 0
+            kept = (on_course & ~found.success)[rows].nonzero()[:, 0]
+        if kept is not None:
             if not len(kept):
                 break
             rows, objective, region = rows[kept], objective[kept], region[kept]

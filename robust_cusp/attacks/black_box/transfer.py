@@ -46,5 +46,4 @@ def transferred(
 
 def jittered(images: Tensor, region: Region, generator: torch.Generator) -> Tensor:
     """Nearly as good on the surrogate. But a quantised model rounds it otherwise, and may tip over."""
-    redrawn = torch.rand(images.shape, generator=generator, device=images.device) < _JITTERED_SHARE
-    return region.project(region.start(generator).where(redrawn, images))
+    return region.redrawn(images, _JITTERED_SHARE, generator)

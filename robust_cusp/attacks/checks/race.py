@@ -96,7 +96,8 @@ def _alike(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> bool:
 
 def _mean_laps(view: View, images: Tensor, labels: Tensor, given_up_at: float) -> float:
     """Epsilon grows with each step until the real model is wrong. So the race is close at any robustness."""
-    objective, total = cross_entropy(view.scale_free(), labels), 0.0
+    # With no allowance for a random model's noise, which would hold back only the view that shows that noise.
+    objective, total = cross_entropy(replace(view.scale_free(), noise=0.0), labels), 0.0
     count, point, momentum = len(images), images, torch.zeros_like(images)
     for lap in range(_LAPS):
         reading, gradient = objective.with_gradient(point)

@@ -18,6 +18,7 @@ Attempts = Iterator[Tensor]
 """The scheduler records each before it asks for the next."""
 
 _SMOOTHED_STEPS = 12
+_REDRAWN_SHARES = (0.8, 0.5, 0.5, 0.3, 0.3)
 
 
 def untargeted(frontier: Frontier, rows: Tensor, _: Tensor) -> Attempts:
@@ -48,6 +49,14 @@ def polish(
     """From the best point so far."""
     objective = margin(frontier.view, frontier.labels[rows], rivals)
     yield annealed(objective, frontier.point[rows], frontier.region(rows), steps, first_step, softness).images
+
+
+def hops(frontier: Frontier, rows: Tensor, rivals: Tensor) -> Attempts:
+    """Out of a local maximum: part of the best point is drawn anew, and polished again."""
+    objective, region = margin(frontier.view, frontier.labels[rows], rivals), frontier.region(rows)
+    for share in _REDRAWN_SHARES:
+        start = region.redrawn(frontier.point[rows], share, frontier.generator)
+        yield annealed(objective, start, region, 12, 2 * share, (0.06, 0.005)).images
 
 
 def targeted_apgd(frontier: Frontier, rows: Tensor, rivals: Tensor, steps: int) -> Attempts:
@@ -90,8 +99,10 @@ def other_images(frontier: Frontier, rows: Tensor, _: Tensor, donors: tuple[Tens
         yield frontier.region(rows).project(images[others])
 
 
-def random_search(frontier: Frontier, rows: Tensor, _: Tensor, queries: int, first_query: int) -> Attempts:
+def random_search(
+    frontier: Frontier, rows: Tensor, _: Tensor, queries: int, first_query: int, patience: int | None
+) -> Attempts:
     """From the best point so far, with the smaller squares of a later query; or from scratch."""
     objective = margin(frontier.view.on_real_values(), frontier.labels[rows])
     start = frontier.point[rows] if first_query else None
-    yield square(objective, frontier.region(rows), frontier.generator, queries, start, first_query).images
+    yield square(objective, frontier.region(rows), frontier.generator, queries, start, first_query, patience).images

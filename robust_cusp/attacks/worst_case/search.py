@@ -18,8 +18,8 @@ from robust_cusp.runtime.progress import Advance, unwatched
 from robust_cusp.threats.region import Region, per_image
 from robust_cusp.threats.registry import THREATS
 
-_FEWEST_BUDGETED = 50
-"""A run on fewer images than this probes its costly stages as if it had so many."""
+# A run on fewer images than this probes its costly stages as if it had so many, unless they are large.
+_FEWEST_BUDGETED, _BUDGETED_VALUES = 50, 2_000_000
 
 
 def worst_case(
@@ -34,7 +34,8 @@ def worst_case(
     """Fill `breaks` with each image's smallest breaking epsilon. These are that `share` of the run's images.
     `advance` receives shares that add up to 1."""
     frontier = Frontier(diagnosis, judge, breaks, generator)
-    usual = stages(effort, diagnosis, max(len(breaks.labels), share * _FEWEST_BUDGETED))
+    fewest = min(_FEWEST_BUDGETED, _BUDGETED_VALUES / frontier.point[0].numel())
+    usual = stages(effort, diagnosis, max(len(breaks.labels), share * fewest))
     tried = torch.zeros(len(usual), *frontier.leads.shape, dtype=torch.bool, device=breaks.labels.device)
     furthest = 0
     # Doubt only adds to the usual search, so a run that starts again under doubt finds every break again.

@@ -42,12 +42,14 @@ class Stage:
 def stages(effort: str, diagnosis: Diagnosis, images: float) -> list[Stage]:
     quick, thorough, standard = effort == "quick", effort == "thorough", effort != "quick"
     exact, fast = diagnosis.exact.scale_free(), diagnosis.fast.scale_free()
+    wariness = 2.5 if exact.repair else 1  # a repaired gradient is only a guess
 
     def stage(name: str, attempt: Attempt, share: float, rivals: int | None = None, in_doubt: float = 0) -> Stage:
         """`share` of the images are its probes, and three times as many, or `in_doubt`, under doubt."""
-        scale, safety = _PROBES[effort] * images, _SAFETY[effort]
+        # Without a gradient, the gains are rarer and less even.
+        scale, safety = _PROBES[effort] * images, _SAFETY[effort] * (1 if rivals else 2)
         wider = Budget(math.ceil(scale * (in_doubt or 3 * share)), max(safety, _SAFETY_IN_DOUBT))
-        return Stage(name, attempt, Budget(math.ceil(scale * share), safety), wider, rivals)
+        return Stage(name, attempt, Budget(math.ceil(scale * share * wariness), safety), wider, rivals)
 
     def targeted(view: View, steps: int, softness: Softness, share: float, rivals: int) -> Stage:
         attempt = partial(attempts.targeted, view=view, steps=steps, softness=softness)
@@ -64,8 +66,8 @@ def stages(effort: str, diagnosis: Diagnosis, images: float) -> list[Stage]:
         budgeted = replace(stage(name, attempt, share, in_doubt=in_doubt), gradient_free=True)
         return replace(budgeted, budget=None, in_doubt=None) if diagnosis.masked else budgeted
 
-    def square(queries: int, first_query: int, share: float, in_doubt: float) -> Stage:
-        attempt = partial(attempts.random_search, queries=queries, first_query=first_query)
+    def square(queries: int, first_query: int, share: float, in_doubt: float, patience: int | None = None) -> Stage:
+        attempt = partial(attempts.random_search, queries=queries, first_query=first_query, patience=patience)
         return without_gradients("square", attempt, share, in_doubt)
 
     linear = partial(attempts.linear, count=9 if quick else 1000 if thorough else 20, optima=linear_optima)
@@ -85,11 +87,12 @@ def stages(effort: str, diagnosis: Diagnosis, images: float) -> list[Stage]:
         polish(60, 1.0, (0.15, 0.007), 0.05),
         stage("apgd", partial(attempts.targeted_apgd, steps=100), 0.02, rivals=9 if thorough else 2),
         targeted(exact, 100, (0.3, 0.003), 0.03, rivals=2),
-        polish(60, 0.3, (0.03, 0.003), 0.04),
-        polish(30, 0.1, SHARP, 0.04),
+        stage("soft-targeted", attempts.hops, 0.04, rivals=1),
+        polish(40, 0.3, (0.03, 0.001), 0.04),
     ]
     # A restart has the budget of the first run, so it goes only as far as that has shown to pay.
     plan += long_runs * (4 if thorough else 2 * standard)
+    refining = square(200 if quick else 1000, 1500, 0.08, 0, None if exact.repair or thorough else 150)
     return [
         *plan,
         *(targeted(view, 30, SHARP, 0.5, rivals=3) for view in diagnosis.others),
@@ -99,8 +102,9 @@ def stages(effort: str, diagnosis: Diagnosis, images: float) -> list[Stage]:
         stage("boundary", partial(attempts.boundary, rounds=3), 0.08, rivals=3),
         # A bridge is only the mean slope of what it spans.
         stage("finite-differences", attempts.estimated_step, 0.01 * diagnosis.bridged),
-        *[square(100 if quick else 500, 1500, 0.04, 0.3)] * (1 + standard),
-        square(100 if quick else 800, 4000, 0.02 * standard, 0.3),
+        refining,
+        *[square(1000, 4000, 0.03, 0, patience=150)] * standard,
+        square(200 if quick else 1000, 1500, 0, 0.3),
         square(1000 if quick else 10_000 if thorough else 5000, 0, 0.008 * thorough, 0.045 * standard),
     ]
 

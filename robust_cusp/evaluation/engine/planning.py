@@ -23,7 +23,7 @@ from robust_cusp.scores.catalogue import GUIDES
 from robust_cusp.threats.registry import THREATS
 
 _PROBED_VALUES = 600_000
-_MANY_EPSILONS, _EVADED_APART = 32, 1.05
+_MANY_EPSILONS, _EVADED_APART = 32, 1.1
 
 
 @dataclass(frozen=True)

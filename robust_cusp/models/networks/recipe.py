@@ -1,6 +1,7 @@
 """Everything that decides a trained model, apart from its data."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from robust_cusp.threats.registry import DEFAULT_THREAT
 
@@ -30,3 +31,14 @@ class Recipe:
     norm: str = DEFAULT_THREAT
     dissolve: bool = False
     """Teach the output to lose its shape on attacked images, instead of to stay right on them."""
+
+
+_CIFAR: dict[str, Any] = {"epochs": 18, "shift": 2, "flip": True, "weight_decay": 0.2}
+SUITED: dict[str | None, dict[str, Any]] = {
+    None: {"width": 16, "epochs": 2},
+    "mnist": {"epochs": 3},
+    "fashion-mnist": {"epochs": 8},
+    "svhn": {"epochs": 10, "shift": 2},
+    **dict.fromkeys(["cifar10", "cifar100", "cifar100-coarse"], _CIFAR),
+}
+"""What each named data set, and the embedded sample, changes in the defaults."""

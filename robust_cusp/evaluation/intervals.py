@@ -1,0 +1,100 @@
+"""Intervals over both trainings and images, and what they decide."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from robust_cusp.evaluation.metrics import share
+
+LEVEL = 0.05
+EQUAL_WITHIN = 0.05
+"""The widest difference that an interval may allow, and still be called equal."""
+FEWEST_CASES = 10
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One model's figure, as a mean of one part for each image. For a figure that is no plain mean, a part is the
+    figure plus that image's influence on it."""
+
+    parts: np.ndarray
+    cases: int
+    """How many images can move it. With too few, it is undefined."""
+
+    @classmethod
+    def of(cls, hits: Any) -> "Measure":
+        return cls(np.asarray(hits, float), len(hits))
+
+    @classmethod
+    def among(cls, hits: np.ndarray, members: np.ndarray) -> "Measure":
+        """The share of hits among some of the images. `hits` has a value for each of the `members`."""
+        parts = np.full(len(members), hits.mean() if len(hits) else math.nan)
+        parts[members] += (hits - parts[0]) * len(members) / max(1, len(hits))
+        return cls(parts, len(hits))
+
+    @classmethod
+    def auroc(
+        cls, positives: np.ndarray, positive: np.ndarray, negatives: np.ndarray, negative: np.ndarray
+    ) -> "Measure":
+        """By DeLong's method. Each set of scores comes with the images that it belongs to, which may overlap."""
+        above, below = cls.among(_outscored(positives, negatives), positive), 1 - _outscored(negatives, positives)
+        parts = above.parts + cls.among(below, negative).parts - above.parts.mean()
+        return cls(parts, min(len(positives), len(negatives)))
+
+    def __sub__(self, other: "Measure") -> "Measure":
+        return Measure(self.parts - other.parts, min(self.cases, other.cases))
+
+
+def _outscored(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
+    ordered = np.sort(others)
+    return (ordered.searchsorted(scores, "left") + ordered.searchsorted(scores, "right")) / max(1, 2 * len(others))
+
+
+def half_width(by_seed: Sequence[Measure], looks: int = 1) -> float:
+    """Of the 95% interval for the mean over seeds, valid for so many `looks` together. All saw the same images.
+
+    The seeds' means vary by training, and the images add what all seeds share. Each source gets its own quantile
+    (Banerjee's interval), so that a few seeds that agree by luck cannot borrow the images' certainty. One seed gives
+    an interval over images alone.
+    """
+    table, tail = np.stack([measure.parts for measure in by_seed]), LEVEL / 2 / looks
+    seeds, images = table.shape
+    if images < 2:
+        return math.inf
+    per_image = stats.t.isf(tail, images - 1) ** 2 / images
+    shared, over_seeds = table.mean(axis=0).var(ddof=1), 0.0
+    if seeds > 1:
+        residuals = table - table.mean(axis=0) - table.mean(axis=1, keepdims=True) + table.mean()
+        apart = (residuals**2).sum() / (seeds - 1) / (images - 1) / seeds
+        over_seeds = stats.t.isf(tail, seeds - 1) ** 2 * table.mean(axis=1).var(ddof=1) / seeds
+        # Counts of images can tie exactly, though the seeds differ image by image.
+        shared, over_seeds = max(0.0, shared - apart), max(over_seeds, per_image * apart)
+    return math.sqrt(over_seeds + per_image * shared)
+
+
+def mean_share(by_seed: Sequence[Measure]) -> tuple[float, float, float]:
+    """With its interval, which near 0 and 1 is no narrower than Wilson's for the images that any seed counts."""
+    table = np.stack([measure.parts for measure in by_seed])
+    mean, half = float(table.mean()), half_width(by_seed)
+    if math.isnan(mean):
+        return mean, mean, mean
+    unseen = share(np.zeros(max(measure.cases for measure in by_seed)))[2]
+    return mean, max(0.0, min(mean - half, 1 - unseen)), min(1.0, max(mean + half, unseen))
+
+
+def lead(differences: Sequence[Measure], looks: int = 1, more_is_better: bool = True) -> dict[str, Any]:
+    """The mean difference, its interval, and a verdict: better, worse, equal, or undecided."""
+    if (cases := min(measure.cases for measure in differences)) < FEWEST_CASES:
+        return {"difference": math.nan, "low": math.nan, "high": math.nan, "verdict": "too few cases"}
+    mean = float(np.mean([measure.parts.mean() for measure in differences]))
+    # Models that agree on every image seen may still differ on about this share of others.
+    half = max(half_width(differences, looks), math.log(2 * looks / LEVEL) / cases)
+    if abs(mean) > half:
+        verdict = "better" if (mean > 0) == more_is_better else "worse"
+    else:
+        verdict = "equal" if abs(mean) + half <= EQUAL_WITHIN else "undecided"
+    return {"difference": mean, "low": max(-1.0, mean - half), "high": min(1.0, mean + half), "verdict": verdict}
