@@ -94,13 +94,15 @@ def test_a_class_that_was_the_most_uncertain_already_can_rise(scatter):
     assert row["auroc"] > 0.95 and row["p"] < 1e-6
 
 
-@pytest.mark.parametrize(("pairs", "sources"), [("0:6,2:4,7:9", [1, 3, 5, 8]), ("0:1,2:3,4:5,6:7,8:0", [9])])
+@pytest.mark.parametrize(("pairs", "sources"), [("0:6,2:4,7:9", [1, 3, 5, 8]), ("0:1,2:3,4:5,6:7", [8, 9])])
 def test_the_control_flips_as_many_labels_as_it_can_and_only_in_other_classes(pairs, sources):
     train = load_dataset(None).train
     pairs = class_pairs(train.class_names, [pair.split(":") for pair in pairs.split(",")])
     flipped = flip_elsewhere(train, pairs, 0.3, seed=0).labels != train.labels
-    assert np.unique(train.labels[flipped]).tolist() == sources and flipped.sum() == min(1080, 600 * len(sources))
-    assert flip_elsewhere(train, [(label, label + 5) for label in range(5)], 0.3, seed=0) is None
+    assert np.unique(train.labels[flipped]).tolist() == sources and flipped.sum() == min(
+        360 * len(pairs), 600 * len(sources)
+    )
+    assert flip_elsewhere(train, [(label, label + 1) for label in range(7)], 0.3, seed=0) is None
 
 
 def test_ood_is_at_chance_for_the_same_data_and_perfect_for_the_oracle_on_other_data(experiment, tmp_path, cli):

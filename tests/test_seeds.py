@@ -6,13 +6,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 from toys import write_shapes
 
+from robust_cusp.attacks.checks.kinds import Check
 from robust_cusp.config.requests import base_recipe, read_request
 from robust_cusp.evaluation.engine import sharing
-from robust_cusp.evaluation.intervals import Measure, lead
+from robust_cusp.evaluation.intervals import Measure, lead, mean_share
+from robust_cusp.evaluation.runs import read_run
 from robust_cusp.report.leads import _masking
 from robust_cusp.training.loop import Trainer
 
@@ -76,13 +79,28 @@ def test_the_parts_of_an_auroc_give_its_value_and_its_error():
     assert np.mean(errors) == pytest.approx(np.std(values), rel=0.1)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize(
-    ("worst", "words"),
-    [("better", "survives"), ("equal", "is gradient masking"), ("undecided", "undecided"), (None, "run")],
+    ("low", "high", "worst", "words"),
+    [
+        (0.01, 0.03, "ahead", "The lead survives"),
+        (-0.01, 0.01, "equal", "is gradient masking"),
+        (-0.002, 0.042, "equal", "undecided"),
+        (np.nan, np.nan, None, "run worst-case"),
+    ],
 )
-def test_a_lead_under_one_step_is_set_beside_the_worst_case(worst, words):
-    curve = pd.DataFrame({"eps": [0.1, 0.2], "verdict": ["equal", "better"], "verdict_worst_case": worst})
+def test_a_lead_under_one_step_is_set_beside_the_worst_case(low, high, worst, words, sign):
+    ahead, (low, high) = "better" if sign > 0 else "worse", (sign * low, sign * high)[::sign]
+    curve = pd.DataFrame({"attack": "fgsm", "eps": [0.1, 0.2], "verdict": ["equal", ahead], "difference": 0.02 * sign})
+    curve = curve.assign(
+        low_worst_case=low, high_worst_case=high, verdict_worst_case=ahead if worst == "ahead" else worst
+    )
     assert words in _masking(curve) and not _masking(curve[:1])
+
+
+def test_a_share_near_one_is_no_surer_than_wilson_says():
+    hits = np.arange(20) > 0
+    assert mean_share([Measure.of(hits)] * 3)[1] <= stats.binomtest(19, 20).proportion_ci(method="wilson").low + 1e-9
 
 
 @pytest.fixture
@@ -129,6 +147,20 @@ def test_seeds_resume_and_more_of_them_reuse_the_models(attack, monkeypatch):
     assert attack(*options, "--seeds", 3, "--out", "three")[0] == 0 and trained == [20] * 3 + [21] * 3 + [22] * 3
     two, three = (pd.read_csv(f"{run}/summary_by_seed.csv") for run in ("two", "three"))
     assert three[three["seed"] < 22].equals(two)
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_methods_are_compared_by_their_own_scores_and_a_score_in_doubt_gets_no_lead(attack):
+    options = ["--attacks", "adaptive", "--methods", "baseline,cusp", "--scores", "max-softmax,cusp-mse"]
+    assert attack(*options, "--seeds", 2, "--out", "run")[0] == 0
+    assert set(pd.read_csv("run/methods.csv")["score"].dropna()) == {"cusp-mse"}
+    for doubts, verdict in (([], "better"), ([Check("wrong-score-gradient", "So.", score="cusp-mse")], "inconclusive")):
+        sweep = read_run(Path("run"))
+        sweep.samples["cusp-mse_threshold"] = -1.0
+        for number, models in enumerate(sweep.record.models_by_seed.values()):
+            models[1].checks = doubts * number
+        sweep.samples["max-softmax_threshold"] = np.inf
+        assert sweep.against_softmax.query("measure == 'tpr_at_5fpr'")["verdict"].iloc[-1] == verdict
 
 
 @pytest.mark.usefixtures("no_figures")

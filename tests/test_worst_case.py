@@ -320,3 +320,24 @@ def test_a_fine_grid_of_epsilons_is_exact_and_costs_little_more_than_a_coarse_on
     for eps in fine.record["settings"]["eps"][::7]:
         clear = np.abs(worst_lead(*toy, eps)) > 1e-3
         assert (right(fine, "worst-case", eps) == survives(*toy, eps))[clear].all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_hundred_classes_that_are_all_about_as_close_are_still_exact(seed):
+    model, noise, _ = linear(classes=100, count=200, shape=(3, 8, 8), seed=seed)
+    likeness = model[1].weight.detach().sign().repeat(2, 1).view_as(noise)
+    images = ((0.3 + 0.12 * likeness + 0.4 * noise) * 255).round() / 255
+    toy = model, images, model(images).argmax(dim=1)
+    result = robust_cusp.sweep(model, toy[1:], epsilons := (0.04, 0.06, 0.08), attacks="worst-case")
+    for eps in epsilons:
+        np.testing.assert_array_equal(right(result, "worst-case", eps), survives(*toy, eps))
+
+
+def test_on_a_fine_grid_adaptive_keeps_up_at_every_epsilon():
+    toy = linear(classes=2, count=100)
+    fine, coarse = (
+        robust_cusp.sweep(toy[0], toy[1:], eps, attacks="worst-case,adaptive")
+        for eps in ("0.04:0.056:0.0005", "0.04:0.056:0.004")
+    )
+    assert accuracy(fine, "adaptive").tolist() == [survives(*toy, eps).mean() for eps in fine.detection["eps"]]
+    assert fine.detection["undetected_error"][::8].tolist() == coarse.detection["undetected_error"].tolist()

@@ -50,13 +50,14 @@ def flip_labels(split: Split, pairs: list[tuple[int, int]], rate: float, seed: i
 
 def flip_elsewhere(split: Split, pairs: list[tuple[int, int]], rate: float, seed: int) -> Split | None:
     """A control for `flip_labels`: about as many flips, from each of the other classes to the next. None if the pairs
-    leave no class out."""
-    if not (others := sorted(set(split.labels.tolist()) - {label for pair in pairs for label in pair})):
+    leave too few images for that."""
+    others = sorted(set(split.labels.tolist()) - {label for pair in pairs for label in pair})
+    as_many = rate * np.isin(split.labels, list(dict(pairs))).sum() / max(1, np.isin(split.labels, others).sum())
+    # Far past a half, the wrong label would be the likelier one, and the model sure again.
+    if not others or as_many > max(rate, 0.6) + 0.01:
         return None
-    as_many = np.isin(split.labels, list(dict(pairs))).sum() / np.isin(split.labels, others).sum()
     targets = [*others[1:], others[0]] if len(others) > 1 else [pairs[0][1]]
-    # Past a half, the wrong label would be the likelier one, and the model sure again.
-    return flip_labels(split, list(zip(others, targets, strict=True)), min(rate * as_many, max(rate, 0.5)), seed)
+    return flip_labels(split, list(zip(others, targets, strict=True)), min(as_many, max(rate, 0.5)), seed)
 
 
 def keep_classes(split: Split, classes: np.ndarray) -> Split:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from robust_cusp.evaluation.metrics import share
+from robust_cusp.evaluation.metrics import wilson
 
 LEVEL = 0.05
 EQUAL_WITHIN = 0.05
@@ -77,13 +77,17 @@ def half_width(by_seed: Sequence[Measure], looks: int = 1) -> float:
 
 
 def mean_share(by_seed: Sequence[Measure]) -> tuple[float, float, float]:
-    """With its interval, which near 0 and 1 is no narrower than Wilson's for the images that any seed counts."""
+    """With its interval, which is never narrower than Wilson's for that share of all the seeds' cases."""
     table = np.stack([measure.parts for measure in by_seed])
     mean, half = float(table.mean()), half_width(by_seed)
     if math.isnan(mean):
         return mean, mean, mean
-    unseen = share(np.zeros(max(measure.cases for measure in by_seed)))[2]
-    return mean, max(0.0, min(mean - half, 1 - unseen)), min(1.0, max(mean + half, unseen))
+    # Near 0 and 1 the seeds may well fail on the same few images, so there those of one seed count.
+    cases = max(measure.cases for measure in by_seed)
+    low, high = wilson(
+        min(max(mean, 0.0), 1.0), cases * (1 if min(mean, 1 - mean) * cases < FEWEST_CASES else len(by_seed))
+    )
+    return mean, max(0.0, min(mean - half, low)), min(1.0, max(mean + half, high))
 
 
 def lead(differences: Sequence[Measure], looks: int = 1, more_is_better: bool = True) -> dict[str, Any]:

@@ -17,9 +17,13 @@ def share(hits: np.ndarray) -> tuple[float, float, float]:
     if count == 0:
         return math.nan, math.nan, math.nan
     value = int(np.sum(hits)) / count
+    return value, *wilson(value, count)
+
+
+def wilson(value: float, count: int) -> tuple[float, float]:
     centre = (value + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
     half = _Z * math.sqrt(value * (1 - value) / count + _Z**2 / (4 * count**2)) / (1 + _Z**2 / count)
-    return value, min(value, max(0.0, centre - half)), max(value, min(1.0, centre + half))
+    return min(value, max(0.0, centre - half)), max(value, min(1.0, centre + half))
 
 
 def auroc(positives: np.ndarray, negatives: np.ndarray) -> float:

@@ -79,6 +79,11 @@ class ModelRecord(BaseModel):
         return tuple(check for check in self.checks if check.in_doubt and check.score in (None, *scores))
 
     @property
+    def method_score(self) -> str:
+        """The one that its method brings, whichever were attacked."""
+        return next((score for score in ("dirichlet-tcp", "cusp-mse") if score in self.scores), "max-softmax")
+
+    @property
     def errors_trained_on(self) -> dict[str, int]:
         """For each of its confidence networks."""
         counts = {"dirichlet-tcp": self.training and self.training.confidence_errors, "ce-tcp": self.ce_tcp_errors}

@@ -148,14 +148,18 @@ class Sweep:
 
     @cached_property
     def against_softmax(self) -> pd.DataFrame:
-        """Each model's own score against the largest softmax of the same network, under the same attack."""
+        """Each method's score, and each that was attacked, against the same network's largest softmax."""
         by_seed, table = [sweep.detection_measures for sweep in self.trainings], []
         for *cell, score in by_seed[0]:
-            if score == self.models[cell[0]].own_score != SOFTMAX and (*cell, SOFTMAX) in by_seed[0]:
+            record = self.models[cell[0]]
+            if score != SOFTMAX and score in (record.method_score, *record.targets) and (*cell, SOFTMAX) in by_seed[0]:
                 for measure, more_is_better in DETECTION_MEASURES.items():
                     differences = [own[*cell, score][measure] - own[*cell, SOFTMAX][measure] for own in by_seed]
-                    key = dict(zip(KEYS, cell, strict=True)) | {"score": score, "measure": measure}
-                    table.append(key | lead(differences, len(self.settings.eps), more_is_better))
+                    found = lead(differences, len(self.settings.eps), more_is_better)
+                    ahead = {"better": score, "worse": SOFTMAX}.get(found["verdict"])
+                    if ahead and any(sweep.models[record.name].doubts(ahead) for sweep in self.trainings):
+                        found["verdict"] = "inconclusive"
+                    table.append(dict(zip(KEYS, cell, strict=True)) | {"score": score, "measure": measure} | found)
         return pd.DataFrame(table)
 
     @cached_property

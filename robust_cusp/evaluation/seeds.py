@@ -87,18 +87,19 @@ class SeedSweep(Sweep):
             looks = 1 if attack == CLEAN else len(self.settings.eps)
             found = lead(differences, looks, DETECTION_MEASURES.get(measure, True))
             if (ahead := {"better": model, "worse": reference}.get(found["verdict"])) and eps:
-                scores = [self.models[ahead].own_score] * (measure != "accuracy")
+                scores = [self.models[ahead].method_score] * (measure != "accuracy")
                 if not all(may_claim_a_lead(sweep, ahead, attack, *scores) for sweep in self.trainings):
                     found["verdict"] = "inconclusive"
             key = {"model": model, "reference": reference, "attack": attack, "norm": norm, "eps": eps}
-            table.append(key | {"measure": measure} | found)
+            score = None if measure == "accuracy" else self.models[model].method_score
+            table.append(key | {"score": score, "measure": measure} | found)
         return _beside_the_worst_case(pd.DataFrame(table)) if table else pd.DataFrame()
 
     def _differences(self, reference: str) -> Iterator[tuple[tuple[Any, ...], str, list[Measure]]]:
         for cell, by_seed in self._accuracies.items():
             if cell[0] != reference and (others := self._accuracies.get((reference, *cell[1:]))):
                 yield cell, "accuracy", [own - other for own, other in zip(by_seed, others, strict=True)]
-                keys = [(model, *cell[1:], self.models[model].own_score) for model in (cell[0], reference)]
+                keys = [(model, *cell[1:], self.models[model].method_score) for model in (cell[0], reference)]
                 measures = [sweep.detection_measures for sweep in self.trainings]
                 for name in DETECTION_MEASURES if set(keys) <= measures[0].keys() else ():
                     yield cell, name, [own[keys[0]][name] - own[keys[1]][name] for own in measures]
@@ -129,5 +130,5 @@ def _bounded(name: str, by_seed: Sequence[Measure]) -> dict[str, float]:
 def _beside_the_worst_case(methods: pd.DataFrame) -> pd.DataFrame:
     """Every difference in accuracy gets that under `worst-case` at the same epsilon, if it ran."""
     keys = ["model", "norm", "eps", "measure"]
-    worst = methods.loc[methods["attack"] == WORST_CASE, [*keys, "difference", "verdict"]]
+    worst = methods.loc[methods["attack"] == WORST_CASE, [*keys, "difference", "low", "high", "verdict"]]
     return methods.merge(worst, how="left", on=keys, suffixes=("", "_worst_case"))

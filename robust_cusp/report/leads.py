@@ -41,9 +41,9 @@ def verdict_in_words(rows: pd.DataFrame, seeds: int, where: str = "") -> str:
         return f"equal within {_bound(rows):.1f} points{where}"
     if verdict == "inconclusive":
         return f"inconclusive{where}, since the attacks may not have worked on the one ahead"
-    figures = "at most " * (len(rows) > 1) + points(rows.loc[rows["difference"].abs().idxmax()])
+    figures = "largest: " * (len(rows) > 1) + points(rows.loc[rows["difference"].abs().idxmax()])
     if verdict == "undecided":
-        too_few = f"{seeds} seeds are too few on these images" if seeds > 1 else "these images are too few"
+        too_few = f"{seeds} seeds are too few, or the images are" if seeds > 1 else "these images are too few"
         return f"undecided{where}: {too_few} ({figures})"
     return f"{verdict}{where} ({figures})"
 
@@ -53,7 +53,7 @@ def _where(some: pd.DataFrame, rows: pd.DataFrame) -> str:
         return " at every ε"
     if len(some) > _LISTED_EPSILONS:
         return f" at {len(some)} of {len(rows)} epsilons"
-    return f" at ε = {listed(map(format_eps, some['eps']))}" * bool(some["eps"].any())
+    return f" at ε = {listed(map(format_eps, some['eps']))}" * (CLEAN not in set(some["attack"]))
 
 
 def _curve_in_words(rows: pd.DataFrame, seeds: int) -> str:
@@ -73,9 +73,8 @@ def method_findings(sweep: SeedSweep) -> Iterator[Finding]:
                 yield Finding("methods", "info", message + (_masking(curve) if attack in _ONE_STEP else ""))
         for attack in told:
             curve = rows[(rows["attack"] == attack) & (rows["measure"] == _telling_measure(attack))]
-            message = (
-                f"its score's {MEASURES[_telling_measure(attack)]} under {attack} is {_curve_in_words(curve, seeds)}"
-            )
+            subject = f"the {MEASURES[_telling_measure(attack)]} of {curve['score'].iloc[0]} under {attack}"
+            message = f"{subject} is {_curve_in_words(curve, seeds)}"
             yield Finding("methods-detection", "info", f"{pair}: {message}.")
 
 
@@ -91,17 +90,18 @@ def _told_attacks(rows: pd.DataFrame) -> list[str]:
 
 
 def _masking(curve: pd.DataFrame) -> str:
-    if (ahead := curve[curve["verdict"] == "better"]).empty:
+    """What becomes of either side's lead under one step."""
+    if (ahead := curve[curve["verdict"].isin(["better", "worse"])]).empty:
         return ""
     if ahead["verdict_worst_case"].isna().all():
-        return " That lead may be gradient masking: run worst-case in the same norm to see."
-    outcomes = ahead["verdict_worst_case"].replace({"worse": "equal", "inconclusive": "undecided"})
-    words = {
-        "better": "The lead survives worst-case{}.",
-        "equal": "Under worst-case the lead is gone{}, so it is gradient masking: one step only misses more.",
-        "undecided": "Whether the lead survives worst-case is undecided{}.",
-    }
-    return "".join(f" {words[outcome].format(_where(some, curve))}" for outcome, some in ahead.groupby(outcomes))
+        return " The lead may be gradient masking: run worst-case in the same norm to see."
+    is_smaller = (ahead["high_worst_case"] < ahead["difference"]).where(
+        ahead["difference"] > 0, ahead["low_worst_case"] > ahead["difference"]
+    )
+    outcomes = pd.Series("Whether the lead survives worst-case is undecided{}.", ahead.index)
+    outcomes[is_smaller] = "Under worst-case that lead is not there{}, so it is gradient masking: one step misses more."
+    outcomes[ahead["verdict_worst_case"] == ahead["verdict"]] = "The lead survives worst-case{}."
+    return "".join(f" {words.format(_where(some, curve))}" for words, some in ahead.groupby(outcomes))
 
 
 def softmax_findings(sweep: Sweep) -> Iterator[Finding]:
@@ -121,10 +121,14 @@ def softmax_findings(sweep: Sweep) -> Iterator[Finding]:
 def leads_table(title: str, leads: pd.DataFrame, sweep: Sweep, most: int = 8) -> Table:
     """Each cell has the difference in points and its verdict."""
     epsilons, rows = shown_epsilons(sweep, most), []
-    for key, curve in leads[leads["attack"] != CLEAN].groupby(["model", "measure", "attack"]) if len(leads) else ():
+    for key, curve in (
+        leads[leads["attack"] != CLEAN].fillna({"score": ""}).groupby(["model", "measure", "score", "attack"])
+        if len(leads)
+        else ()
+    ):
         cells = {
             row.eps: "–" if pd.isna(row.difference) else f"{100 * row.difference:+.1f} {row.verdict}"
             for row in curve.itertuples()
         }
-        rows.append([key[0], MEASURES[key[1]], key[2], *(cells[eps] for eps in epsilons)])
+        rows.append([key[0], f"{MEASURES[key[1]]} {key[2]}".strip(), key[3], *(cells[eps] for eps in epsilons)])
     return Table(f"{title}, in points, by epsilon", ["Model", "Measure", "Attack", *map(format_eps, epsilons)], rows, 3)

@@ -25,7 +25,7 @@ def _p(value: float) -> str:
 
 def _rise_in_words(affected: Any) -> str:
     if math.isnan(affected["p"]):
-        return "cannot be compared, since no class is unaffected"
+        return "cannot be compared, since too few classes are unaffected for a control"
     if affected["p"] >= SIGNIFICANT:
         return f"does not clearly rise more than when other classes are flipped instead ({_p(affected['p'])})"
     if affected["rise"] > 0:
@@ -134,8 +134,8 @@ STUDIES = {
     "label-flip": (
         "Uncertainty after flipping training labels",
         "Each method is trained from the same weights with and without flipped labels. Uncertainty is measured on "
-        "clean test images: one minus the confidence, or CUSP's MSE. A control is trained with as many flips in the "
-        "other classes, so it shares whatever noisy labels do everywhere. AUROC and p (one-sided) compare the same "
+        "clean test images: one minus the confidence, or CUSP's MSE. A control is trained with about as many flips in "
+        "the other classes, so it shares whatever noisy labels do everywhere. AUROC and p (one-sided) compare the same "
         "images under the flipped model and the control. That p allows for how much each class's uncertainty differs "
         "between two seeds with no flips; over seeds, the largest is given.",
         _label_flip,

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from robust_cusp.data.split import Split
+from robust_cusp.errors import InputError
 from robust_cusp.models.networks.backbones import PreActResNet18
 from robust_cusp.models.networks.network import Architecture, Network
 from robust_cusp.models.networks.patterns import make_patterns
@@ -12,10 +13,14 @@ from robust_cusp.models.networks.recipe import Recipe
 from robust_cusp.runtime.devices import private_randomness
 
 _WHITENED_VALUES = 500_000
+_SMALLEST_SIDE = 5
 _NOISE_FLOOR = 5e-3
 
 
 def initial_network(recipe: Recipe, train: Split) -> Network:
+    # With fewer pixels a strided convolution meets a map of one, and training on a CPU diverges at random.
+    if recipe.backbone == Recipe.backbone and min(train.shape[1:]) < _SMALLEST_SIDE:
+        raise InputError(f"{recipe.backbone} needs images of {_SMALLEST_SIDE} pixels a side or more. Use --resize.")
     patterns = make_patterns(recipe.patterns, train.class_names, recipe.pattern_size) if recipe.surrogate else None
     pattern_shape = None if patterns is None else (patterns.shape[1], patterns.shape[2], patterns.shape[3])
     architecture = Architecture(

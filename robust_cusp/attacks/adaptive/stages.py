@@ -23,6 +23,8 @@ from robust_cusp.attacks.checks.audit import audit_score, leaping
 
 Groups = Iterator[Tensor]
 """Rows. Each group is attacked before the next is chosen."""
+FOLLOWING, _FOLLOWING_STEPS = "following", 6
+"""The effort at an epsilon just above one that had the whole search."""
 _NEARLY = 0.05
 _SAFETY = 2.0
 _SEEMS_TO_HOLD, _CONFIRMING_QUERIES = 0.75, 500
@@ -58,6 +60,8 @@ _EFFORTS = {
 
 
 def stages(effort_name: str) -> list[Stage]:
+    if effort_name == FOLLOWING:
+        return [Stage(partial(selective_steps, steps=_FOLLOWING_STEPS), _flagged)]
     effort, thorough = _EFFORTS[effort_name], _EFFORTS["thorough"]
     steps, long_steps, probes = effort.steps, effort.long_steps, effort.probes
     confirming = thorough.rivals_and_blend(partial(_if_it_seems_to_hold, probes=thorough.probes))

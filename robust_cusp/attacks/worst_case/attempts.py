@@ -9,7 +9,7 @@ from robust_cusp.attacks.black_box.square import square
 from robust_cusp.attacks.gradient.annealed import Softness, annealed
 from robust_cusp.attacks.gradient.apgd import apgd
 from robust_cusp.attacks.gradient.linear import across_the_boundary, estimated_leads, promising_rivals
-from robust_cusp.attacks.objectives import cross_entropy, dlr, margin, of_other_classes
+from robust_cusp.attacks.objectives import cross_entropy, dlr, margin, of_other_classes, top_rivals
 from robust_cusp.attacks.worst_case.frontier import Frontier
 from robust_cusp.models.views.view import View
 from robust_cusp.threats.region import unit
@@ -17,6 +17,7 @@ from robust_cusp.threats.region import unit
 Attempts = Iterator[Tensor]
 """The scheduler records each before it asks for the next."""
 
+_MOST_ROUNDS, _FASTER = 9, 1.1
 _SMOOTHED_STEPS = 12
 _REDRAWN_SHARES = (0.8, 0.5, 0.5, 0.3, 0.3)
 
@@ -29,13 +30,27 @@ def untargeted(frontier: Frontier, rows: Tensor, _: Tensor) -> Attempts:
 def linear(
     frontier: Frontier, rows: Tensor, _: Tensor, count: int, optima: Callable[..., tuple[Tensor, Tensor]]
 ) -> Attempts:
-    view, region, labels = frontier.view, frontier.region(rows), frontier.labels[rows]
-    rivals = promising_rivals(
-        view, region, labels, frontier.clean_leads[rows], frontier.leads[rows], count, frontier.generator
+    """For `count` classes; then for any others that would win if they came as far as the fastest of those did."""
+    view, region, labels, clean = (
+        frontier.view,
+        frontier.region(rows),
+        frontier.labels[rows],
+        frontier.clean_leads[rows],
     )
-    best, reached = optima(view, region, labels, rivals)
-    yield best
-    frontier.leads[rows] = frontier.leads[rows].scatter_reduce(1, rivals, reached, "amax")
+    rivals = promising_rivals(view, region, labels, clean, frontier.leads[rows], count, frontier.generator)
+    places, best = torch.arange(len(rows), device=rows.device), frontier.point[rows]
+    untried, furthest = clean.clone(), torch.zeros_like(region.eps)
+    for _round in range(_MOST_ROUNDS):
+        best[places], reached = optima(view, region[places], labels[places], rivals)
+        yield best
+        frontier.leads[rows[places]] = frontier.leads[rows[places]].scatter_reduce(1, rivals, reached, "amax")
+        rises = (reached - clean[places].gather(1, rivals)).nan_to_num(0, 0, 0)
+        furthest[places] = furthest[places].maximum(rises.amax(dim=1))
+        untried[places] = untried[places].scatter(1, rivals, -torch.inf)
+        places = (frontier.unbroken(rows) & (untried.amax(dim=1) + _FASTER * furthest > 0)).nonzero()[:, 0]
+        if not len(places):
+            return
+        rivals = top_rivals(untried[places], count // 2)
 
 
 def targeted(frontier: Frontier, rows: Tensor, rivals: Tensor, view: View, steps: int, softness: Softness) -> Attempts:

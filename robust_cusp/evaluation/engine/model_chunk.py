@@ -12,6 +12,7 @@ from torch import Tensor
 
 from robust_cusp.attacks.adaptive.detector import Detector
 from robust_cusp.attacks.adaptive.search import evade
+from robust_cusp.attacks.adaptive.stages import FOLLOWING
 from robust_cusp.attacks.adaptive.state import Evasion
 from robust_cusp.attacks.black_box.search import Goal
 from robust_cusp.attacks.breaks import BreakRecord
@@ -110,6 +111,8 @@ class ModelChunk:
         for attack in self.plan.singles:
             is_reported = attack.name in self.plan.attacks
             wanted = None if is_reported else self._worth_evading(level)
+            if wanted is not None and level not in self.plan.searched_levels:
+                wanted &= self.breaks.level > level
             judgement = self.singles.run(attack, eps, self._seed(attack.name, eps), wanted)
             if is_reported:
                 self._record(attack.name, eps, judgement)
@@ -132,8 +135,8 @@ class ModelChunk:
     def attack_adaptively(self, level: int) -> list[Tensor]:
         for adaptive in self.adaptives:
             known = [*self.seeds, *(breaks.at(level) for breaks in self.break_records.values())]
-            wanted = self._worth_evading(level)
-            self.seeds.append(evade(adaptive, self._region(level), known, self.settings.effort, wanted))
+            effort = self.settings.effort if level in self.plan.searched_levels else FOLLOWING
+            self.seeds.append(evade(adaptive, self._region(level), known, effort, self._worth_evading(level)))
             self.breaks.offer(self.everyone, self.seeds[-1], ADAPTIVE)
             self._keep_errors(adaptive.detector.name)
             self.advance(ATTACKS[ADAPTIVE].cost)
@@ -144,7 +147,7 @@ class ModelChunk:
         wanted = ~torch.stack([adaptive.under_the_floor for adaptive in self.adaptives]).all(dim=0)
         if WORST_CASE in self.plan.attacks and not self.plan.diagnosis.doubted:
             wanted &= self.breaks.level <= level
-        return wanted & (level in self.plan.evaded_levels)
+        return wanted
 
     def receive(self, level: int, images: Tensor) -> None:
         """Judge another model's attacked images, wherever this one still stands or still raises an alarm."""

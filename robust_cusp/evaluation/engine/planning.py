@@ -74,10 +74,11 @@ class Plan:
         return cache(self.subject.decoys)
 
     @cached_property
-    def evaded_levels(self) -> frozenset[int]:
-        """Where `adaptive` searches. Among many epsilons, one close above another keeps what was found there."""
+    def searched_levels(self) -> frozenset[int]:
+        """Where `adaptive` runs all its stages. Among many epsilons whose breaks `worst-case` has found, those in
+        between take a few steps further."""
         epsilons, levels = self.settings.eps, [0]
-        apart = _EVADED_APART if len(epsilons) > _MANY_EPSILONS else 1
+        apart = _EVADED_APART if len(epsilons) > _MANY_EPSILONS and WORST_CASE in self.attacks else 1
         for level, eps in enumerate(epsilons):
             if eps > apart * epsilons[levels[-1]]:
                 levels.append(level)
