@@ -18,8 +18,7 @@ from robust_cusp.evaluation.settings import SweepSettings
 from robust_cusp.threats.region import Region
 from robust_cusp.threats.registry import THREATS
 
-# How many, and the first one's length in epsilons.
-_EXTRA_STEPS, _EXACT_STEPS = (12, 1.0), (4, 0.2)
+_EXTRA_STEPS = 6
 # In units of the typical logit spread: what bf16 rounding in the search can hide.
 _NEAR_MISS = 0.005
 
@@ -66,23 +65,21 @@ class SingleAttacks:
         return judgement
 
     def _extended(self, found: Found, region: Region, labels: Tensor) -> Judgement:
-        """Give more steps to survivors whose loss was still rising fast enough to break them. Those that a fast copy
-        leaves too close to call end on the model itself."""
+        """Give more steps to survivors whose loss was still rising fast enough to break them. Those that then
+        come closer still, or too close for a fast copy to call, end on the model itself."""
         exact, fast = self.diagnosis.exact, self.diagnosis.fast
         judgement = self.judge(found.images, region, labels)
         near_miss = _NEAR_MISS * exact.spread / exact.temperature
         rising = ~judgement.wrong & (found.value + 2 * found.late_gain > -near_miss) & (found.late_gain > 0)
         self.counts["stepped"] += len(region)
+        rows, start, before = rising.nonzero()[:, 0], found.images[rising], found.value[rising]
         # Past the boundary by more than the copy's rounding.
-        attempts = [(replace(fast, noise=max(fast.noise, _NEAR_MISS)), *_EXTRA_STEPS)]
-        attempts += [(exact, *_EXACT_STEPS)] * (fast is not exact)
-        rows, start = rising.nonzero()[:, 0], found.images[rising]
-        for view, steps, first_step in attempts:
+        for view, first_step in ((replace(fast, noise=max(fast.noise, _NEAR_MISS)), 1.0), (exact, 0.4)):
             if len(rows):
-                longer = annealed(margin(view, labels[rows]), start, region[rows], steps, first_step)
+                longer = annealed(margin(view, labels[rows]), start, region[rows], _EXTRA_STEPS, first_step)
                 again = self.judge(longer.images, region[rows], labels[rows])
                 judgement[rows[again.wrong]] = again[again.wrong]
                 self.counts["broken_by_more_steps"] += int(again.wrong.sum())
-                close = ~again.wrong & (longer.value > -2 * near_miss)
-                rows, start = rows[close], longer.images[close]
+                close = ~again.wrong & (longer.value + (longer.value - before).clamp_min(0) / 2 > -2 * near_miss)
+                rows, start, before = rows[close], longer.images[close], longer.value[close]
         return judgement
