@@ -101,7 +101,8 @@ def main() -> None:
             jobs[title] = lambda job=job, number=number: sweep_row(*job, scratch / str(number))
         jobs["Redrawing the small CNN's report"] = lambda: seconds("report", str(scratch / "0"))
         for study in EXPERIMENT_OPTIONS:
-            recipe = f"--methods baseline,cusp --width 8 --epochs 1 --samples {50 if study == 'hardening' else 500}"
+            size = "baseline --samples 50" if study == "hardening" else "baseline,cusp --samples 500"
+            recipe = f"--width 8 --epochs 1 --methods {size}"
             words = ["experiment", study, *recipe.split(), "--out", str(scratch / study)]
             jobs[f"experiment {study}"] = lambda words=words: seconds(*words)
         for title in (title for title in jobs if any(word in title for word in options.only)):

@@ -1,4 +1,4 @@
-"""The whole `train` command on Fashion-MNIST at width 16, with the epochs that each version needs for 92.5%."""
+"""The whole `train` command on Fashion-MNIST at width 16, in each version, trained to about 92.5%."""
 
 import argparse
 import tempfile
