@@ -137,7 +137,8 @@ def run_sweep(kind: str, options: Options, command: str | None = None) -> tuple[
         image_folder = (
             partial(_image_folder, run.folder) if settings.save_images or not (command or run.folder) else None
         )
-        evaluation = Evaluation(entrants, settings, run.runtime, own_attacks, image_folder)
+        runtime = run.runtime.for_seed(seeds[0]) if len(seeds) > 1 else run.runtime
+        evaluation = Evaluation(entrants, settings, runtime, own_attacks, image_folder)
         if run.finished:
             return (_reused(evaluation, run.folder, run.say), run.folder.path) if run.folder else (None, None)
         result = evaluation.run()

@@ -58,5 +58,6 @@ class Runtime:
     journal: Journal = field(default_factory=NoJournal)
 
     def for_seed(self, seed: int) -> "Runtime":
-        """With a part of the journal to itself."""
-        return replace(self, journal=_Section(self.journal, f"seed{seed}_"))
+        """With a part of the journal to itself, and its own name in the progress."""
+        journal = _Section(self.journal, f"seed{seed}_")
+        return replace(self, journal=journal, progress=lambda name, total: self.progress(f"{name}, seed {seed}", total))

@@ -42,14 +42,16 @@ class Stage:
 def stages(effort: str, diagnosis: Diagnosis, images: float) -> list[Stage]:
     quick, thorough, standard = effort == "quick", effort == "thorough", effort != "quick"
     exact, fast = diagnosis.exact.scale_free(), diagnosis.fast.scale_free()
-    wariness = 2.5 if exact.repair else 1  # a repaired gradient is only a guess
+    # A repaired gradient is only a guess, and so is the gap that it leaves: a quantised model may tip over by rounding.
+    wariness, least_reach = (2.5, 0.25) if exact.repair else (1, 0.0)
 
     def stage(name: str, attempt: Attempt, share: float, rivals: int | None = None, in_doubt: float = 0) -> Stage:
         """`share` of the images are its probes, and three times as many, or `in_doubt`, under doubt."""
         # Without a gradient, the gains are rarer and less even.
         scale, safety = _PROBES[effort] * images, _SAFETY[effort] * (1 if rivals else 2)
         wider = Budget(math.ceil(scale * (in_doubt or 3 * share)), max(safety, _SAFETY_IN_DOUBT))
-        return Stage(name, attempt, Budget(math.ceil(scale * share * wariness), safety), wider, rivals)
+        usual = Budget(math.ceil(scale * share * wariness), safety, reach=least_reach if rivals else 0.0)
+        return Stage(name, attempt, usual, wider, rivals)
 
     def targeted(view: View, steps: int, softness: Softness, share: float, rivals: int) -> Stage:
         attempt = partial(attempts.targeted, view=view, steps=steps, softness=softness)
