@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from robust_cusp.config.options import OPTIONS
@@ -20,8 +21,23 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_and_options_exist(page):
     text = page.read_text()
-    assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
+    assert [link for link in re.findall(r"\]\((?!http)([^)# ]+)", text) if not (page.parent / link).exists()] == []
     commands = " ".join(
         re.findall(r"robust[-_]cusp (?:attack|review|train|experiment)[^`\n]*", text.replace("\\\n", ""))
     )
     assert {name.replace("-", "_") for name in re.findall(r" --([a-z-]+)", commands)} <= OPTIONS.keys()
+
+
+def test_the_claims_figures_are_those_of_the_published_tables():
+    text = (ROOT / "docs" / "claims.md").read_text()
+    figures = re.findall(r'\[([^]]+)\]\((\S+\.csv) "(.+?) where (.+?)"\)', text)
+    for shown, path, column, rows in figures:
+        (value,) = pd.read_csv(ROOT / "docs" / path).query(rows).eval(column)
+        assert float(shown.replace("−", "-")) == float(f"{value:.{len(shown.partition('.')[2])}f}"), (path, rows)
+    ours = [line.split(" | ")[3] for line in text.split("\n\n")[1].splitlines()[2:]]
+    assert ours and all(".csv" in cell for cell in ours)
+
+
+def test_only_runs_that_the_docs_cite_are_published():
+    cited = " ".join(page.read_text() for page in PAGES)
+    assert [run.name for run in (ROOT / "reports" / "published").iterdir() if f"/{run.name}/" not in cited] == []
