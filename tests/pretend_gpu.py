@@ -112,6 +112,7 @@ def pretend_gpu(device, memory=2**34):
         "torch.cuda.get_device_name": lambda device: "Pretend GPU",
         "torch.cuda.get_device_properties": lambda device: SimpleNamespace(total_memory=memory),
         "torch.cuda.is_bf16_supported": lambda **_: False,
+        "robust_cusp.training.loop.Graphed": lambda step, device: step,
         "torch.mps.get_rng_state": torch.get_rng_state,
         "torch.mps.set_rng_state": torch.set_rng_state,
         "torch.mps.manual_seed": torch.default_generator.manual_seed,

@@ -10,6 +10,12 @@ from torch import nn
 from toys import linear, right, survives, write_shapes
 
 import robust_cusp
+from robust_cusp.data.sources import load_dataset
+from robust_cusp.models.networks.recipe import METHODS, Recipe
+from robust_cusp.runtime.devices import true_float32
+from robust_cusp.training.batches import ResidentData
+from robust_cusp.training.loop import Trainer
+from robust_cusp.training.start import initial_network
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -56,3 +62,18 @@ def test_training_is_repeatable(cli, tmp_path, monkeypatch):
         assert cli("train", *options)[0] == 0
     first, second = (robust_cusp.load_model(tmp_path / run / "cusp").state_dict() for run in ("first", "second"))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_replayed_steps_give_the_weights_of_launched_ones(method):
+    device, split, weights = torch.device("cuda:0"), load_dataset(None).train[:1003], []
+    recipe = Recipe(method, width=16, epochs=3)
+    for replayed in (True, False):
+        trainer = Trainer(initial_network(recipe, split), ResidentData(split, device), recipe)
+        trainer.step.fits = replayed
+        with true_float32(device):
+            for _ in range(recipe.epochs):
+                trainer.train_epoch()
+        assert bool(trainer.step.graphs) == replayed
+        weights.append(trainer.network.state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=0)

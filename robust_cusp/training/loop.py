@@ -1,6 +1,7 @@
 """The training loop. Given one seed, every method starts from the same weights and sees the same batches."""
 
 import copy
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +14,14 @@ from robust_cusp.errors import InputError
 from robust_cusp.models.networks.network import Network
 from robust_cusp.models.networks.recipe import Recipe
 from robust_cusp.models.views.convolutions import use_winograd
+from robust_cusp.runtime.cuda_graphs import Graphed, is_capturing
 from robust_cusp.runtime.devices import is_out_of_memory, mixed_precision
 from robust_cusp.runtime.processes import SOLO, ProcessGroup
 from robust_cusp.runtime.progress import Advance, unwatched
 from robust_cusp.runtime.storage import derived_seed
 from robust_cusp.training.adversarial import perturb
 from robust_cusp.training.batches import ResidentData, shrunk
-from robust_cusp.training.methods import dissolved_loss, method_loss
+from robust_cusp.training.methods import dissolved_loss, method_loss, regulariser_at
 from robust_cusp.training.muon import Muon
 
 DISSOLVE_POWER = 10
@@ -54,9 +56,13 @@ class Trainer:
         self.batch_size = max(self.recipe.batch_size, 8 * self.group.size)
         self.steps_per_epoch = self.data.batch_count(self.batch_size)
         self.forward: nn.Module = self.network
+        self.generator = torch.Generator(self.device)
+        self.step: Callable[..., None] = self._step
         if self.group.size > 1:
             self._rehearse()
             self.forward = DistributedDataParallel(self.network)
+        elif self.device.type == "cuda" and not self.recipe.adversarial_eps:
+            self.step = Graphed(self._step, self.device)
 
     def _optimisers(self) -> list[torch.optim.Optimizer]:
         """Muon takes the convolutions after the first, if batch norm makes up for its steps' fixed size."""
@@ -78,8 +84,9 @@ class Trainer:
         share = slice(0, None, self.group.size)
         # Room for what comes later: the optimisers' moments, and the buckets in which gradients are shared.
         reserved = [weight.new_empty(3, *weight.shape) for weight in self.weights]
-        self._take_gradients(images[share], labels[share], 1.0, torch.Generator(self.device))
+        self._take_gradients(images[share], labels[share], 1.0, regulariser_at(self.recipe, 1.0))
         del reserved
+        self.network.zero_grad()
         self.network.load_state_dict(untouched)
 
     def state(self) -> dict[str, Any]:
@@ -99,23 +106,28 @@ class Trainer:
     def train_epoch(self, advance: Advance = unwatched) -> None:
         recipe = self.recipe
         seed = derived_seed("epoch", recipe.seed, self.epochs_done)
-        generator = torch.Generator(self.device).manual_seed(seed + self.group.rank)
+        self.generator.manual_seed(seed + self.group.rank)
         share = slice(self.group.rank, None, self.group.size)
         for step, (images, labels) in enumerate(self.data.epoch(self.batch_size, recipe.shift, recipe.flip, seed)):
             progress = (self.epochs_done + (step + 0.5) / self.steps_per_epoch) / recipe.epochs
             images = shrunk(images[share], self._scale(progress))
-            self._take_gradients(images, labels[share], progress, generator)
-            nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM, foreach=self.device.type != "mps")
             rate = recipe.learning_rate * min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
-            for optimiser in self.optimisers:
-                for group in optimiser.param_groups:
-                    group["lr"] = rate * (_MUON_RATE if isinstance(optimiser, Muon) else 1)
-                optimiser.step()
+            self.step(images, labels[share], progress, rate, regulariser_at(recipe, progress))
             advance(1 / self.steps_per_epoch)
         self.network.eval()
         self.epochs_done += 1
         if not all(weight.isfinite().all() for weight in self.weights):
             raise InputError(f"Training {recipe.method} diverged in epoch {self.epochs_done}. Lower --learning-rate.")
+
+    def _step(self, images: Tensor, labels: Tensor, progress: float, rate: float, regulariser: float | None) -> None:
+        self._take_gradients(images, labels, progress, regulariser)
+        nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM, foreach=self.device.type != "mps")
+        for optimiser in self.optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] = rate * (_MUON_RATE if isinstance(optimiser, Muon) else 1)
+                group["capturable"] = is_capturing()
+            optimiser.step()
+        self.network.zero_grad()
 
     def _scale(self, progress: float) -> float:
         """A network that pools its last maps learns the coarse shapes from smaller images, in less time. That takes
@@ -125,20 +137,20 @@ class Trainer:
         until = min(0.5, 1 - _FULL_SIZE_STEPS / (self.steps_per_epoch * self.recipe.epochs))
         return 0.5 if progress < 0.6 * until else 0.75 if progress < until else 1.0
 
-    def _take_gradients(self, images: Tensor, labels: Tensor, progress: float, generator: torch.Generator) -> None:
+    def _take_gradients(self, images: Tensor, labels: Tensor, progress: float, regulariser: float | None) -> None:
         """Out of memory, the training set leaves the device. After that, the batch goes through in twice as many
         parts, whose gradients add up."""
         shared = self.forward if isinstance(self.forward, DistributedDataParallel) else None
         while True:
-            self.network.zero_grad()
             parts = zip(images.tensor_split(self.parts), labels.tensor_split(self.parts), strict=True)
             try:
                 for number, (part, truth) in enumerate(parts, 1):
                     with shared.no_sync() if shared and number < self.parts else nullcontext():
-                        (self._loss(part, truth, progress, generator) * (len(truth) / len(labels))).backward()
+                        (self._loss(part, truth, progress, regulariser) * (len(truth) / len(labels))).backward()
                 return
             except RuntimeError as error:
-                if not is_out_of_memory(error):
+                self.network.zero_grad()
+                if not is_out_of_memory(error) or is_capturing():
                     raise
                 if not shared and self.data.move_to_cpu():
                     continue
@@ -149,19 +161,21 @@ class Trainer:
                     ) from error
                 self.parts *= 2
 
-    def _loss(self, images: Tensor, labels: Tensor, progress: float, generator: torch.Generator) -> Tensor:
+    def _loss(self, images: Tensor, labels: Tensor, progress: float, regulariser: float | None) -> Tensor:
         recipe = self.recipe
         # Dissolving needs clean images beside the attacked ones, or nothing would be left to learn.
         clean = len(labels) // 2 if recipe.dissolve else 0
         if recipe.adversarial_eps:
-            attacked, used = perturb(self.network.eval(), images[clean:], labels[clean:], recipe, progress, generator)
+            attacked, used = perturb(
+                self.network.eval(), images[clean:], labels[clean:], recipe, progress, self.generator
+            )
             images = torch.cat([images[:clean], attacked])
         if not self.network.training:
             self.network.train()
         with mixed_precision(self.device):
             output = self.forward(images)
         if not recipe.dissolve:
-            return method_loss(recipe, output, labels, progress)
-        on_clean = method_loss(recipe, output.map(lambda rows: rows[:clean]), labels[:clean], progress)
+            return method_loss(recipe, output, labels, regulariser)
+        on_clean = method_loss(recipe, output.map(lambda rows: rows[:clean]), labels[:clean], regulariser)
         kept = (1 - used).clamp_min(0) ** DISSOLVE_POWER
         return (on_clean + dissolved_loss(output.map(lambda rows: rows[clean:]), labels[clean:], kept)) / 2

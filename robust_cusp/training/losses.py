@@ -21,7 +21,9 @@ def pattern_loss(surrogate: Tensor, patterns: Tensor) -> Tensor:
     return functional.binary_cross_entropy_with_logits(surrogate, patterns, reduction="sum") / len(surrogate)
 
 
-def dirichlet_loss(log_concentrations: Tensor, labels: Tensor, regulariser: float = 0.01, order: int = 4) -> Tensor:
+def dirichlet_loss(
+    log_concentrations: Tensor, labels: Tensor, regulariser: Tensor | float = 0.01, order: int = 4
+) -> Tensor:
     """The information-aware loss `F + regulariser * R`, averaged over the batch."""
     risk = log_risk(log_concentrations, labels, order).exp()
     return (risk + regulariser * wrong_class_information(log_concentrations, labels)).mean()

@@ -12,18 +12,21 @@ DIRICHLET_WARM_UP = 0.6
 DIRICHLET_REGULARISER = 0.005
 
 
-def method_loss(recipe: Recipe, output: Output, labels: Tensor, progress: float) -> Tensor:
-    """`progress` runs from 0 to 1 over training."""
+def regulariser_at(recipe: Recipe, progress: float) -> float | None:
+    """The Dirichlet loss's, as `progress` runs from 0 to 1. None while cross-entropy stands in for that loss, which,
+    started cold, stops predicting some classes for good."""
+    if recipe.method != "dirichlet" or progress < DIRICHLET_WARM_UP:
+        return None
+    return DIRICHLET_REGULARISER * (progress - DIRICHLET_WARM_UP) / (1 - DIRICHLET_WARM_UP)
+
+
+def method_loss(recipe: Recipe, output: Output, labels: Tensor, regulariser: Tensor | float | None) -> Tensor:
     if recipe.method == "cusp":
         return cusp_loss(output, labels)
-    if recipe.method == "baseline":
-        return functional.cross_entropy(output.logits, labels)
-    # Started cold, the information-aware loss stops predicting some classes for good.
     cross_entropy = functional.cross_entropy(output.ranking, labels)
-    if progress < DIRICHLET_WARM_UP:
+    if regulariser is None:
         return cross_entropy
-    ramp = (progress - DIRICHLET_WARM_UP) / (1 - DIRICHLET_WARM_UP)
-    return dirichlet_loss(output.logits, labels, DIRICHLET_REGULARISER * ramp) + recipe.dirichlet_anchor * cross_entropy
+    return dirichlet_loss(output.logits, labels, regulariser) + recipe.dirichlet_anchor * cross_entropy
 
 
 def dissolved_loss(output: Output, labels: Tensor, kept: Tensor) -> Tensor:

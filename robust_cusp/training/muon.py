@@ -38,8 +38,9 @@ class Muon(torch.optim.Optimizer):
                 state["momentum"] = torch.zeros_like(gradients)
             momentum = torch.add(gradients, state["momentum"], alpha=_MOMENTUM, out=state["momentum"])
             steps = orthogonalised(gradients.add_(momentum, alpha=_MOMENTUM).flatten(2)).view_as(gradients)
+            steps, kept = steps.mul_(rate), 1 - rate * group["weight_decay"]
             for kernel, step in zip(kernels, steps, strict=True):
-                kernel.mul_(1 - rate * group["weight_decay"]).sub_(step.permute(0, 3, 1, 2), alpha=rate)
+                kernel.mul_(kept).sub_(step.permute(0, 3, 1, 2))
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
