@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from robust_cusp.evaluation.metrics import wilson
+from robust_cusp.evaluation.metrics import SIGNIFICANT, outscored, wilson
 
-LEVEL = 0.05
 EQUAL_WITHIN = 0.05
 """The widest difference that an interval may allow, and still be called equal."""
 FEWEST_CASES = 10
@@ -41,17 +40,12 @@ class Measure:
         cls, positives: np.ndarray, positive: np.ndarray, negatives: np.ndarray, negative: np.ndarray
     ) -> "Measure":
         """By DeLong's method. Each set of scores comes with the images that it belongs to, which may overlap."""
-        above, below = cls.among(_outscored(positives, negatives), positive), 1 - _outscored(negatives, positives)
+        above, below = cls.among(outscored(positives, negatives), positive), 1 - outscored(negatives, positives)
         parts = above.parts + cls.among(below, negative).parts - above.parts.mean()
         return cls(parts, min(len(positives), len(negatives)))
 
     def __sub__(self, other: "Measure") -> "Measure":
         return Measure(self.parts - other.parts, min(self.cases, other.cases))
-
-
-def _outscored(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
-    ordered = np.sort(others)
-    return (ordered.searchsorted(scores, "left") + ordered.searchsorted(scores, "right")) / max(1, 2 * len(others))
 
 
 def half_width(by_seed: Sequence[Measure], looks: int = 1) -> float:
@@ -61,7 +55,7 @@ def half_width(by_seed: Sequence[Measure], looks: int = 1) -> float:
     (Banerjee's interval), so that a few seeds that agree by luck cannot borrow the images' certainty. One seed gives
     an interval over images alone.
     """
-    table, tail = np.stack([measure.parts for measure in by_seed]), LEVEL / 2 / looks
+    table, tail = np.stack([measure.parts for measure in by_seed]), SIGNIFICANT / 2 / looks
     seeds, images = table.shape
     if images < 2:
         return math.inf
@@ -96,7 +90,7 @@ def lead(differences: Sequence[Measure], looks: int = 1, more_is_better: bool = 
         return {"difference": math.nan, "low": math.nan, "high": math.nan, "verdict": "too few cases"}
     mean = float(np.mean([measure.parts.mean() for measure in differences]))
     # Models that agree on every image seen may still differ on about this share of others.
-    half = max(half_width(differences, looks), math.log(2 * looks / LEVEL) / cases)
+    half = max(half_width(differences, looks), math.log(2 * looks / SIGNIFICANT) / cases)
     if abs(mean) > half:
         verdict = "better" if (mean > 0) == more_is_better else "worse"
     else:

@@ -6,9 +6,10 @@ import numpy as np
 from scipy import stats
 
 FALSE_ALARM_RATE = 0.05
+SIGNIFICANT = 0.05
 RELIABLE_CATCH = 0.9
 """The share of successful attacks that a reliable detector catches."""
-_Z = float(stats.norm.ppf(0.975))
+_Z = float(stats.norm.ppf(1 - SIGNIFICANT / 2))
 
 
 def share(hits: np.ndarray) -> tuple[float, float, float]:
@@ -30,9 +31,17 @@ def auroc(positives: np.ndarray, negatives: np.ndarray) -> float:
     """The chance that a positive outscores a negative. Never flipped: below 0.5 the score points the wrong way."""
     if len(positives) == 0 or len(negatives) == 0:
         return math.nan
-    ordered = np.sort(negatives)
-    outscored = np.searchsorted(ordered, positives, "left") + np.searchsorted(ordered, positives, "right")
-    return float(outscored.mean() / (2 * len(ordered)))
+    return float(_twice_outscored(positives, negatives).mean() / (2 * len(negatives)))
+
+
+def outscored(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """For each score, the share of the others that lie below it. Ties count half."""
+    return _twice_outscored(scores, others) / max(1, 2 * len(others))
+
+
+def _twice_outscored(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
+    ordered = np.sort(others)
+    return ordered.searchsorted(scores, "left") + ordered.searchsorted(scores, "right")
 
 
 def alarm_threshold(clean_scores: np.ndarray) -> float:

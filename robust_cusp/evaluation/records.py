@@ -10,6 +10,7 @@ from robust_cusp.evaluation.settings import SweepSettings
 from robust_cusp.models.answers import Access
 from robust_cusp.models.networks.recipe import Recipe
 from robust_cusp.models.networks.record import TrainingRecord
+from robust_cusp.scores.names import OWN_SCORES
 from robust_cusp.threats.registry import DEFAULT_THREAT
 
 FORMAT_VERSION = 3
@@ -81,7 +82,7 @@ class ModelRecord(BaseModel):
     @property
     def method_score(self) -> str:
         """The one that its method brings, whichever were attacked."""
-        return next((score for score in ("dirichlet-tcp", "cusp-mse") if score in self.scores), "max-softmax")
+        return next((score for score in reversed(OWN_SCORES.values()) if score in self.scores), "max-softmax")
 
     @property
     def errors_trained_on(self) -> dict[str, int]:

@@ -149,6 +149,8 @@ class Sweep:
     @cached_property
     def against_softmax(self) -> pd.DataFrame:
         """Each method's score, and each that was attacked, against the same network's largest softmax."""
+        if all({record.method_score, *record.targets} == {SOFTMAX} for record in self.record.models):
+            return pd.DataFrame()
         by_seed, table = [sweep.detection_measures for sweep in self.trainings], []
         for *cell, score in by_seed[0]:
             record = self.models[cell[0]]

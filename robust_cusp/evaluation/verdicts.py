@@ -10,10 +10,9 @@ import pandas as pd
 from robust_cusp.attacks.checks.kinds import Check
 from robust_cusp.attacks.registry import ADAPTIVE, TRANSFER, WORST_CASE
 from robust_cusp.evaluation.detectors import DetectorVerdict, detector_verdict
+from robust_cusp.evaluation.metrics import SIGNIFICANT
 from robust_cusp.evaluation.records import Status
 from robust_cusp.evaluation.results import Sweep
-
-SIGNIFICANT = 0.05
 
 
 @dataclass(frozen=True)

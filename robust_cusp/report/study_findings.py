@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from robust_cusp.attacks.checks.kinds import KINDS
+from robust_cusp.evaluation.metrics import SIGNIFICANT
 from robust_cusp.evaluation.records import Finding
 from robust_cusp.evaluation.results import Study
-from robust_cusp.evaluation.verdicts import SIGNIFICANT
 from robust_cusp.report.checks import check_findings
 from robust_cusp.report.findings import QUICK_SETTING
 from robust_cusp.report.leads import verdict_in_words

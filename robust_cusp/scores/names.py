@@ -8,3 +8,5 @@ SCORE_METHODS = {
 """The scores that only some methods have."""
 FEATURE_SCORES = ("geometrical", "distance", "trust", "covariance", "pca", "distillation", "certificates")
 SCORES = ("max-softmax", "entropy", "functional", "odin", "random", *SCORE_METHODS, *FEATURE_SCORES)
+OWN_SCORES = {"baseline": "max-softmax", "cusp": "cusp-mse", "dirichlet": "dirichlet-tcp"}
+"""The one that each method brings."""

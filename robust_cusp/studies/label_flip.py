@@ -14,7 +14,8 @@ from robust_cusp.data.split import Split, stratified_rows
 from robust_cusp.evaluation.metrics import auroc
 from robust_cusp.evaluation.results import Study
 from robust_cusp.scores.catalogue import outputs_of
-from robust_cusp.studies.setup import OWN_SCORES, Scorer, Setup, as_uncertainty, over_seeds
+from robust_cusp.scores.names import OWN_SCORES
+from robust_cusp.studies.setup import Scorer, Setup, as_uncertainty, over_seeds
 
 _SEARCHED_IMAGES = 10_000
 _SUREST = 1e-12

@@ -26,8 +26,6 @@ from robust_cusp.runtime.context import Runtime
 from robust_cusp.runtime.provenance import provenance
 from robust_cusp.scores.catalogue import Catalogue
 
-OWN_SCORES = {"baseline": "max-softmax", "cusp": "cusp-mse", "dirichlet": "dirichlet-tcp"}
-
 
 @dataclass(frozen=True)
 class Scorer:
