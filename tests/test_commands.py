@@ -53,7 +53,7 @@ def test_the_main_job_writes_a_whole_run_that_report_redraws(cli, tmp_path):
     assert summary.query("attack == 'pgd' and eps == 0.5")["accuracy"].max() == 0
     aimed = detection.query("attack == 'adaptive'").groupby("model")["score"].agg(set).to_dict()
     assert aimed == {"baseline": {"max-softmax"}, "cusp": {"cusp-mse"}, "dirichlet": {"dirichlet-tcp"}}
-    assert record["format_version"] == 3 and record["passes"]["forward"] > record["passes"]["backward"] > 0
+    assert record["format_version"] == 4 and record["passes"]["forward"] > record["passes"]["backward"] > 0
     assert all(set(finding) == {"id", "severity", "message"} for finding in record["findings"])
 
     page = (run / "report.html").read_text()
@@ -62,7 +62,9 @@ def test_the_main_job_writes_a_whole_run_that_report_redraws(cli, tmp_path):
     assert not re.search(r"""(src|href)=["'](?!data:)|url\(|<script""", page)
     figures = {path.name for path in (run / "figures").iterdir()}
     assert figures == {
-        f"{name}.{kind}" for name in ("accuracy", "detection", "scores", "roc", "gallery") for kind in ("png", "pdf")
+        f"{name}.{kind}"
+        for name in ("overview", "accuracy", "detection", "scores", "roc", "gallery")
+        for kind in ("png", "pdf")
     }
     shutil.rmtree(run / "figures")
     (run / "report.html").unlink()

@@ -23,7 +23,7 @@ def test_links_and_options_exist(page):
     text = page.read_text()
     assert [link for link in re.findall(r"\]\((?!http)([^)# ]+)", text) if not (page.parent / link).exists()] == []
     commands = " ".join(
-        re.findall(r"robust[-_]cusp (?:attack|review|train|experiment)[^`\n]*", text.replace("\\\n", ""))
+        re.findall(r"robust[-_]cusp (?:attack|review|train|experiment|harden|compare)[^`\n]*", text.replace("\\\n", ""))
     )
     assert {name.replace("-", "_") for name in re.findall(r" --([a-z-]+)", commands)} <= OPTIONS.keys()
 

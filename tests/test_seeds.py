@@ -125,7 +125,10 @@ def test_seeds_are_pooled_compared_and_redrawn(attack, cli):
     assert [gate["model"] for gate in record["gates"]][1::2] == ["cusp, seed 0", "cusp, seed 1"]
     page = Path("run/report.html").read_text()
     Path("run/figures/difference.png").unlink()
-    assert cli("report", "run")[0] == 0 and Path("run/report.html").read_text().count("<img") == page.count("<img") == 3
+    assert (
+        cli("report", "run")[0] == 0
+        and Path("run/report.html").read_text().count("<img") == page.count("<img") == 4 + 2 * 4
+    )
 
 
 @pytest.mark.usefixtures("no_figures")

@@ -159,7 +159,7 @@ def test_saved_models_reopen_and_damaged_or_newer_ones_are_refused(data, tmp_pat
     weights.write_bytes(weights.read_bytes()[:-4] + b"\1\2\3\4")
     with pytest.raises(InputError, match="differ"):
         load_model(folder)
-    (folder / "model.json").write_text(json.dumps({"format_version": 2}))
+    (folder / "model.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(InputError, match="newer"):
         load_model(folder)
 

@@ -28,19 +28,20 @@ from robust_cusp.models.loading.formats import format_of, load_spec
 from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.loading.user_code import import_function
 from robust_cusp.models.networks.patterns import FAMILIES, make_patterns
-from robust_cusp.models.networks.recipe import Recipe
+from robust_cusp.models.networks.recipe import BACKBONES, Recipe
 from robust_cusp.models.output import Score
 from robust_cusp.runtime.devices import private_randomness
 from robust_cusp.runtime.storage import digest_of
+from robust_cusp.training.start import backbone_fingerprint, initial_network
 
 
-def dataset_of(options: Options) -> Dataset:
+def dataset_of(options: Options, with_training: bool = False) -> Dataset:
     about = options.fields_of(DataOptions)
     if options.data is not None and not isinstance(options.data, str):
         with private_randomness(options.seed or 0, torch.device("cpu")):  # a DataLoader draws from the global generator
             return Dataset("data from Python", read_python_data(options.data, DataOptions(**about)))
     # Of the models that can be given, only our own know which images they were trained on.
-    with_training = not options.model or any(format_of(spec).origin == "ours" for spec in options.model)
+    with_training |= not options.model or any(format_of(spec).origin == "ours" for spec in options.model)
     return load_dataset(options.data, with_training=with_training, **about)
 
 
@@ -89,38 +90,58 @@ def _for_each(options: Options, name: str, takes_it: list[bool], one_for_all: bo
     return [values.pop(0) if takes else None for takes in takes_it]
 
 
-def load_models(options: Options) -> list[LoadedModel]:
+def for_each_model(options: Options) -> list[Options]:
+    """The options as they would be with that model alone."""
     specs = options.model or ()
     formats = [format_of(spec) for spec in specs]
     weights = _for_each(options, "weights", [form.takes_weights for form in formats], one_for_all=False)
     # A lone --mean is for the models that bring no normalisation, or for hub models if there are no others.
     bare, not_ours = [form.origin == "user" for form in formats], [form.origin != "ours" for form in formats]
     normalised = bare if any(bare) else not_ours
-    means, stds = (_for_each(options, name, normalised, one_for_all=True) for name in ("mean", "std"))
-    names = _for_each(options, "name", [True] * len(specs), one_for_all=False)
-    keys = _for_each(options, "weights_key", [file is not None for file in weights], one_for_all=True)
-    outputs = _for_each(options, "output", not_ours, one_for_all=True)
+    columns = {
+        "model": specs,
+        "weights": [file if _weights_file(file) else None for file in weights],
+        **{name: _for_each(options, name, normalised, one_for_all=True) for name in ("mean", "std")},
+        "name": _for_each(options, "name", [True] * len(specs), one_for_all=False),
+        "weights_key": _for_each(options, "weights_key", [file is not None for file in weights], one_for_all=True),
+        "output": _for_each(options, "output", not_ours, one_for_all=True),
+    }
+
+    def own(name: str, value: Any) -> tuple[Any] | None:
+        return None if value is None or (name in ("weights_key", "output") and value == "none") else (value,)
+
+    return [
+        options.model_copy(update={name: own(name, value) for name, value in zip(columns, row, strict=True)})
+        for row in zip(*columns.values(), strict=True)
+    ]
+
+
+def load_models(options: Options) -> list[LoadedModel]:
     models, seen = [], Counter[str]()
-    for spec, form, file, mean, std, name, key, output in zip(
-        specs, formats, weights, means, stds, names, keys, outputs, strict=True
-    ):
-        key, output = (None if value == "none" else value for value in (key, output))
-        file = _weights_file(file)
-        ours, shown = form.origin == "ours", spec if isinstance(spec, str) else "The model"
-        if (file and not form.takes_weights) or (ours and (mean or std)):
-            raise InputError(
-                f"{shown} brings its own {'weights' if file else 'normalisation'}. Leave that option out for it."
-            )
-        model = load_spec(spec, file, bool(options.trust_model), key)
-        model = replace(model, output=output, bgr=model.bgr or (bool(options.bgr) and not ours))
-        if mean or std:
-            model = replace(model, mean=mean or (), std=std or ())
-        name = name or model.name
-        seen[name] += 1
+    for model in map(_loaded, for_each_model(options)):
+        seen[name := model.name] += 1
         while seen[name] > 1:
             seen[name := f"{name} ({seen[name]})"] += 1
-        models.append(replace(model, name=name, preprocessing=preprocessing_of(options, model.preprocessing)))
+        models.append(replace(model, name=name))
     return models
+
+
+def _loaded(options: Options) -> LoadedModel:
+    spec, file, mean, std, name, key, output = (
+        (getattr(options, name) or [None])[0]
+        for name in ("model", "weights", "mean", "std", "name", "weights_key", "output")
+    )
+    form = format_of(spec)
+    ours, shown = form.origin == "ours", spec if isinstance(spec, str) else "The model"
+    if (file and not form.can_be_hardened) or (ours and (mean or std)):
+        raise InputError(
+            f"{shown} brings its own {'weights' if file else 'normalisation'}. Leave that option out for it."
+        )
+    model = load_spec(spec, _weights_file(file), bool(options.trust_model), key)
+    model = replace(model, output=output, bgr=model.bgr or (bool(options.bgr) and not ours))
+    if mean or std:
+        model = replace(model, mean=mean or (), std=std or ())
+    return replace(model, name=name or model.name, preprocessing=preprocessing_of(options, model.preprocessing))
 
 
 def load_surrogates(options: Options) -> list[LoadedModel]:
@@ -176,13 +197,29 @@ def given_candidates(
     if dataset.train is None and (known := next((seen for seen in partitions if seen), None)):
         note = "Only the images that were held out from training are used."
         dataset = replace(dataset, test=dataset.test[known.test.positions], notes=(*dataset.notes, note))
+    dataset = without_trained_images(dataset, models)
     return [
         Candidate(model, dataset, seen, scores, classes_named) for model, seen in zip(models, partitions, strict=True)
     ]
 
 
-def pattern_hashes(options: Options, recipe: Recipe, class_names: tuple[str, ...]) -> dict[str, list[str]]:
-    """For the identity of a run whose patterns come from files. Patterns that cannot be made fail here."""
-    made = {family: make_patterns(family, class_names, recipe.pattern_size) for family in options.patterns or ()}
+def without_trained_images(dataset: Dataset, models: list[LoadedModel]) -> Dataset:
+    """On the very images that it was hardened on, a model looks far more robust than it is."""
+    for model in (model for model in models if model.trained_on is not None):
+        is_seen = np.isin(preprocessed(dataset.test, model.preprocessing)[0].image_hashes, np.asarray(model.trained_on))
+        if is_seen.all():
+            raise InputError(f"{model.name} was hardened on {dataset.name}. Give --data images that it has not seen.")
+        if is_seen.any():
+            note = f"{is_seen.sum():,} images are left out, since {model.name} was hardened on them."
+            dataset = replace(dataset, test=dataset.test[~is_seen], notes=(*dataset.notes, note))
+    return dataset
+
+
+def training_inputs(options: Options, recipe: Recipe, train: Split) -> dict[str, Any]:
+    """For the identity of a run whose patterns or backbone come from files. Those that cannot be made fail here."""
+    made = {family: make_patterns(family, train.class_names, recipe.pattern_size) for family in options.patterns or ()}
     hashes = [digest_of(patterns.tolist())[:16] for family, patterns in made.items() if family not in FAMILIES]
-    return {"the patterns": hashes} if hashes else {}
+    inputs: dict[str, Any] = {"the patterns": hashes} if hashes else {}
+    if recipe.backbone not in BACKBONES:
+        inputs["the backbone"] = backbone_fingerprint(initial_network(recipe, train), train)[:16]
+    return inputs

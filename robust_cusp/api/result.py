@@ -20,7 +20,7 @@ from robust_cusp.evaluation.records import Status
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.evaluation.runs import claimed
 from robust_cusp.evaluation.saved_images import KEPT_UNASKED, image_index
-from robust_cusp.report.findings import heading
+from robust_cusp.report.gates import heading
 from robust_cusp.report.page import draw_figures
 from robust_cusp.runtime.storage import digest_of
 from robust_cusp.threats.epsilon import format_eps, parse_eps

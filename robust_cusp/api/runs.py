@@ -1,7 +1,7 @@
 """What every run does around its own work: pick a device, join the other processes, claim a folder, write it."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ from robust_cusp.runtime.context import NoJournal, Runtime
 from robust_cusp.runtime.devices import choose_device
 from robust_cusp.runtime.processes import SOLO, joined_group
 from robust_cusp.runtime.progress import silent
+from robust_cusp.runtime.storage import atomically
 from robust_cusp.training.store import ModelStore
 
 # These change how long a run takes or where it goes, not what it finds.
@@ -79,9 +80,13 @@ def _described(options: Options) -> dict[str, Any]:
     return {flag_of(name): json.loads(json.dumps(value, default=function_name)) for name, value in given.items()}
 
 
-def publish(result: Sweep | Study, folder: RunFolder) -> None:
+def publish(result: Sweep | Study, folder: RunFolder, files: Mapping[str, bytes] | None = None) -> None:
+    """`files` are further results, by name."""
+    for name, content in (files or {}).items():
+        with atomically(folder.path / name) as draft:
+            draft.write_bytes(content)
     folder.write_results(result)
     write_report(result, folder.path)
     if isinstance(result, Sweep) and result.settings.save_images:
         folder.keep_images(result)
-    folder.finish(result.record)
+    folder.finish(result.record, *(files or ()))

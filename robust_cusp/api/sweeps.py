@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from robust_cusp.api import candidates
+from robust_cusp.api.remedy import harden_options
 from robust_cusp.api.result import Result
 from robust_cusp.api.runs import publish, started
 from robust_cusp.attacks.libraries import LibraryAttack
@@ -27,6 +28,7 @@ from robust_cusp.errors import InputError, exits_refused
 from robust_cusp.evaluation.engine.meters import total_queries
 from robust_cusp.evaluation.engine.sweep import Evaluation
 from robust_cusp.evaluation.preparation.subjects import Candidate
+from robust_cusp.evaluation.records import TRAINED
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.evaluation.runs import RunFolder, read_run
 from robust_cusp.evaluation.saved_images import ImageFolder
@@ -38,7 +40,6 @@ from robust_cusp.report.findings import QUICK_SETTING, conclude
 from robust_cusp.report.page import write_report
 from robust_cusp.runtime.devices import private_randomness
 
-_TRAINED = "trained by robust-cusp"
 Epsilons = str | float | Iterable[str | float]
 Models = Callable[..., Any] | str | os.PathLike[str] | Mapping[str, Callable[..., Any] | str]
 
@@ -59,9 +60,12 @@ def review(model: Models, data: Any, eps: Epsilons, **options: Any) -> Result:
     return _from_python("review", model, data, eps, options)
 
 
-def load_model(folder: str | os.PathLike[str]) -> nn.Module:
-    """A model that `robust-cusp train` saved. It takes pixels from 0 to 1 and returns an `Output`."""
-    return saving.load_model(Path(folder)).network
+def load_model(folder: str | os.PathLike[str], trust_model: bool = False) -> nn.Module:
+    """A model that `robust-cusp train` saved. It takes pixels from 0 to 1 and returns an `Output`.
+
+    One whose backbone came from a factory runs that code, and so needs `trust_model`.
+    """
+    return saving.load_model(Path(folder), trust_model).network
 
 
 @exits_refused()
@@ -105,7 +109,7 @@ def run_sweep(kind: str, options: Options, command: str | None = None) -> tuple[
             hashes["the replayed images"] = Split.whole(replayed, np.zeros(replayed.count, int)).fingerprint
         if not options.model:
             hashes["the data"] = [data.train.fingerprint[:16], data.test.fingerprint[:16]]
-            return hashes | candidates.pattern_hashes(options, recipe, data.train.class_names)
+            return hashes | candidates.training_inputs(options, recipe, data.train)
         hashes["the weights"] = [str(model.fingerprint)[:16] for model in models]
         hashes["the surrogates"] = [model.fingerprint for model in surrogates]
         hashes["the models' code"] = [model.code_sha256 for model in models]
@@ -117,7 +121,7 @@ def run_sweep(kind: str, options: Options, command: str | None = None) -> tuple[
             titles = {method: method + f", seed {seed}" * (len(seeds) > 1) for method in options.methods or METHODS}
             return [
                 Candidate(
-                    LoadedModel.from_network(method, _TRAINED, saved.network), dataset, data, scores, just_trained=True
+                    LoadedModel.from_network(method, TRAINED, saved.network), dataset, data, scores, just_trained=True
                 )
                 for method, title in titles.items()
                 for saved in [run.store.trained(replace(recipe, method=method, seed=seed), data, title)]
@@ -150,6 +154,8 @@ def run_sweep(kind: str, options: Options, command: str | None = None) -> tuple[
             result = SeedSweep.of({seeds[0]: result} | later)
         if not run.runtime.group.is_main:
             return None, None
+        for record, own, one in zip(result.record.models, candidates.for_each_model(options), entrants, strict=False):
+            record.harden_with = harden_options(own, dataset) if one.loaded.access == "weights" else None
         conclude(result)
         result.record.command = command
         if run.folder:

@@ -23,7 +23,7 @@ def run_training(options: Options, command: str) -> dict[Path, TrainingRecord]:
     recipe, methods = base_recipe(options, "train"), options.methods or METHODS
     data = partition(candidates.dataset_of(options), candidates.preprocessing_of(options))
     inputs: dict[str, Any] = {"the data": data.train.fingerprint, "batch size": recipe.batch_size}
-    inputs |= candidates.pattern_hashes(options, recipe, data.train.class_names)
+    inputs |= candidates.training_inputs(options, recipe, data.train)
     with started("train", options, inputs.copy, command) as run:
         trained = {name: run.store.trained(replace(recipe, method=name), data) for name in methods if not run.finished}
         if run.folder is None:
@@ -37,7 +37,7 @@ def run_training(options: Options, command: str) -> dict[Path, TrainingRecord]:
                     captioned = sharpening_figure(saved.history.numpy())
                 (folder / "surrogates.png").write_bytes(captioned.encoded("png"))
         # Reading them back also refuses a damaged one.
-        models = {method: load_model(folder / method).training for method in methods}
+        models = {method: load_model(folder / method, trusted=True).training for method in methods}
         if trained:
             machine = provenance(run.runtime.device, run.runtime.group.size)
             run.folder.finish(TrainRecord(kind="train", command=command, settings=recipe, models=models, **machine))

@@ -112,6 +112,36 @@ def review(options: Typed) -> int:
 
 
 @_with_options
+def harden(options: Typed) -> None:
+    """Fine-tune your own torch model on attacked images, and attack it before and after."""
+    request = read_request("harden", options)
+
+    from robust_cusp.api.hardening import run_hardening
+    from robust_cusp.cli.printing import show_result
+
+    sweep, folder = run_hardening(request, _command())
+    if sweep and folder:
+        show_result(sweep, folder)
+
+
+@_with_options
+def compare(
+    options: Typed,
+    old: Annotated[Path, typer.Argument(help="The earlier run's folder.")],
+    new: Annotated[Path, typer.Argument(help="The later run's folder.")],
+) -> int:
+    """Compare two finished runs on the same images. It needs no model."""
+    request = read_request("compare", options)
+
+    from robust_cusp.api.comparing import run_comparison
+    from robust_cusp.cli.printing import show_result
+
+    comparison, folder = run_comparison(old, new, request, _command())
+    show_result(comparison, folder)
+    return 0 if comparison.record.verdict == "pass" else NOT_PASSED
+
+
+@_with_options
 def train(options: Typed) -> None:
     """Train and save models only."""
     request = read_request("train", options)
@@ -125,13 +155,13 @@ def train(options: Typed) -> None:
 @_with_options
 def experiment(
     options: Typed,
-    name: Annotated[str, typer.Argument(help=f"{', '.join(EXPERIMENT_OPTIONS)}, or a TOML recipe.")],
+    which: Annotated[str, typer.Argument(metavar="NAME", help=f"{', '.join(EXPERIMENT_OPTIONS)}, or a TOML recipe.")],
 ) -> None:
     """Run one of the two papers' experiments, or the hardening comparison."""
-    is_recipe = name.lower().endswith(".toml")
+    is_recipe = which.lower().endswith(".toml")
     if is_recipe and "config" in options:
-        raise InputError(f"{name} is already a file of options. Leave --config out.")
-    request = read_request("experiment", options | {"config" if is_recipe else "experiment": name})
+        raise InputError(f"{which} is already a file of options. Leave --config out.")
+    request = read_request("experiment", options | {"config" if is_recipe else "experiment": which})
 
     from robust_cusp.api.experiments import run_experiment
     from robust_cusp.cli.printing import show_result

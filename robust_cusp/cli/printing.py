@@ -2,26 +2,24 @@
 
 from pathlib import Path
 
-from robust_cusp.evaluation.results import Study, Sweep
+from robust_cusp.evaluation.results import Comparison, Study, Sweep
 from robust_cusp.models.networks.record import TrainingRecord
 from robust_cusp.report import tables, terminal
-from robust_cusp.report.findings import heading
+from robust_cusp.report.brief import brief_of
+from robust_cusp.report.comparison import comparison_brief
 from robust_cusp.report.wording import percent
 
 
-def show_result(result: Sweep | Study, folder: Path) -> None:
+def show_result(result: Sweep | Study | Comparison, folder: Path) -> None:
     if isinstance(result, Study):
         terminal.show_findings(result.record.findings)
-        shown = [tables.frame_table(title, result.results[name]) for name, title in result.record.shown_tables.items()]
+        for name, title in result.record.shown_tables.items():
+            terminal.show_table(tables.frame_table(title, result.results[name]))
+    elif isinstance(result, Comparison):
+        terminal.show_brief(comparison_brief(result))
     else:
-        terminal.show_findings(result.record.findings, heading(result.record))
-        if result.settings.review:
-            shown = [tables.review_table(result, most=8)]
-        else:
-            most = 8 if terminal.console().width >= 100 else 5
-            shown = [tables.accuracy_table(result, most), tables.detection_table(result, most=3)]
-    for table in shown:
-        terminal.show_table(table)
+        has_room = result.settings.review or terminal.console().width >= 100
+        terminal.show_brief(brief_of(result, most=8 if has_room else 5))
     print(f"\nReport: {folder / 'report.html'}")
 
 

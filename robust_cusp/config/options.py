@@ -1,24 +1,24 @@
 """Every option once. The command line, TOML files and Python calls are all read by this schema."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, PrivateAttr, ValidationError, ValidationInfo, field_validator
 
 from robust_cusp.attacks.registry import attack_forms
 from robust_cusp.config import values as v
 from robust_cusp.errors import InputError, unknown_name
-from robust_cusp.evaluation.settings import EFFORTS
+from robust_cusp.evaluation.settings import EFFORTS, Limits
 from robust_cusp.models.answers import ACCESSES, Access
-from robust_cusp.models.networks.recipe import BACKBONES, METHODS
+from robust_cusp.models.networks.recipe import HARDENING_LOSSES, METHODS
 from robust_cusp.threats.epsilon import MAX_POINTS, parse_eps
 from robust_cusp.threats.registry import THREATS
 
 Size = tuple[int, int]
 Channels = tuple[float, ...]
-_SWEEPS, _TRAINERS, _ALL = "attack review", "attack train experiment", "attack review train experiment"
-_ATTACKERS = "attack review experiment"
+_SWEEPS, _TRAINERS, _ATTACKERS = "attack review", "attack train experiment", "attack review experiment"
+_LOADERS, _TUNERS, _ALL = f"{_ATTACKERS} harden", f"{_TRAINERS} harden", f"{_ATTACKERS} train harden"
 _GATES = "Gates (exit status 1)"
 EXPERIMENT_OPTIONS = {
     "label-flip": ("rates", "pairs"),
@@ -48,7 +48,7 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     # fmt: off
     points: Annotated[int | None, Option("Attacks", _ATTACKERS, "N", v.whole(1, MAX_POINTS),
         "Points in a range FROM:TO. Default: 8.")] = None
-    eps: Annotated[tuple[float, ...] | None, Option("Attacks", _ATTACKERS, "SIZES", parse_eps,
+    eps: Annotated[tuple[float, ...] | None, Option("Attacks", _LOADERS, "SIZES", parse_eps,
         "Attack sizes for pixels from 0 to 1: 0.03, 8/255, a comma list, FROM:TO or FROM:TO:STEP.",
         needs="points")] = None
     attacks: Annotated[dict[str, Any] | None, Option("Attacks", _SWEEPS, "LIST", v.attacks,
@@ -57,9 +57,9 @@ class Options(BaseModel, frozen=True, extra="forbid"):
         "A review always runs worst-case and adaptive.")] = None
     norm: Annotated[str | None, Option("Attacks", _ALL, "|".join(THREATS), v.choice("norm", THREATS),
         "How epsilon is measured. Default: linf.")] = None
-    steps: Annotated[int | None, Option("Attacks", _SWEEPS, "N", v.whole(1, 100_000),
+    steps: Annotated[int | None, Option("Attacks", f"{_SWEEPS} harden", "N", v.whole(1, 100_000),
         "Iterations of pgd (20) and apgd (100).")] = None
-    effort: Annotated[str | None, Option("Attacks", _ATTACKERS, "LEVEL", v.choice("effort", EFFORTS),
+    effort: Annotated[str | None, Option("Attacks", _LOADERS, "LEVEL", v.choice("effort", EFFORTS),
         "How hard worst-case and adaptive try: quick, standard (default) or thorough.")] = None
     scores: Annotated[dict[str, Any] | None, Option("Attacks", _SWEEPS, "LIST", v.scores,
         "Scores for adaptive to aim at: names, 'all', or your own as FILE.py:FUNCTION. "
@@ -77,35 +77,35 @@ class Options(BaseModel, frozen=True, extra="forbid"):
         "As --weights, for each --surrogate.", True)] = None
     attack_settings: Annotated[dict[str, dict[str, Any]] | None, Option("Attacks", _SWEEPS, "", v.tables, "")] = None
 
-    model: Annotated[tuple[Any, ...] | None, Option("Your model", _SWEEPS, "MODEL", v.repeated(v.source),
+    model: Annotated[tuple[Any, ...] | None, Option("Your model", _LOADERS, "MODEL", v.repeated(v.source),
         "A saved model folder, FILE.py:FUNCTION, MODULE:FUNCTION, timm:NAME, torchvision:NAME, hf:NAME, .onnx, "
         "TorchScript or .pt2. Repeat it to compare models.", True)] = None
-    weights: Annotated[tuple[str, ...] | None, Option("Your model", _SWEEPS, "FILE", v.repeated(v.key),
+    weights: Annotated[tuple[str, ...] | None, Option("Your model", _LOADERS, "FILE", v.repeated(v.key),
         "A safetensors file or torch checkpoint; one for each model that takes weights, or 'none'.", True)] = None
-    weights_key: Annotated[tuple[str, ...] | None, Option("Your model", _SWEEPS, "KEY", v.repeated(v.key),
+    weights_key: Annotated[tuple[str, ...] | None, Option("Your model", _LOADERS, "KEY", v.repeated(v.key),
         "Which weights of a checkpoint that holds several, such as state_dict_ema.", True)] = None
-    output: Annotated[tuple[str, ...] | None, Option("Your model", _SWEEPS, "KEY", v.repeated(v.key),
+    output: Annotated[tuple[str, ...] | None, Option("Your model", _LOADERS, "KEY", v.repeated(v.key),
         "Which of the model's outputs holds the logits: a name, or a position from 0.", True)] = None
-    bgr: Annotated[bool | None, Option("Your model", _SWEEPS, "", v.flag,
+    bgr: Annotated[bool | None, Option("Your model", _LOADERS, "", v.flag,
         "The model takes blue first, as OpenCV reads pictures.")] = None
-    mean: Annotated[tuple[Channels, ...] | None, Option("Your model", _SWEEPS, "VALUES", v.channels_of_each,
+    mean: Annotated[tuple[Channels, ...] | None, Option("Your model", _LOADERS, "VALUES", v.channels_of_each,
         "Normalisation to put inside the model, such as 0.49,0.48,0.45.", True)] = None
-    std: Annotated[tuple[Channels, ...] | None, Option("Your model", _SWEEPS, "VALUES", v.channels_of_each,
+    std: Annotated[tuple[Channels, ...] | None, Option("Your model", _LOADERS, "VALUES", v.channels_of_each,
         "Goes with --mean.", True)] = None
-    name: Annotated[tuple[str, ...] | None, Option("Your model", _SWEEPS, "TEXT", v.repeated(v.key),
+    name: Annotated[tuple[str, ...] | None, Option("Your model", _LOADERS, "TEXT", v.repeated(v.key),
         "What reports call each model.", True)] = None
-    trust_model: Annotated[bool | None, Option("Your model", _SWEEPS, "", v.flag,
+    trust_model: Annotated[bool | None, Option("Your model", _LOADERS, "", v.flag,
         "Load TorchScript or a .pt2, which can run code.")] = None
-    min_clean_accuracy: Annotated[float | None, Option("Your model", _SWEEPS, "SHARE", v.share,
+    min_clean_accuracy: Annotated[float | None, Option("Your model", _LOADERS, "SHARE", v.share,
         "Stop below this clean accuracy. Default: a quarter of the way from chance to 1.")] = None
 
     data: Annotated[Any, Option("Data", _ALL, "DATA", v.source,
         "mnist, fashion-mnist, cifar10, cifar100, svhn, or a path: class folders or a zip of them, a labels CSV, .npz, "
         ".npy, Parquet, IDX files, or the PREFIX of PREFIX-train.npz and PREFIX-test.npz. Default: a built-in "
         "Fashion-MNIST sample.")] = None
-    split: Annotated[str | None, Option("Data", _SWEEPS, "NAME", v.key,
+    split: Annotated[str | None, Option("Data", _LOADERS, "NAME", v.key,
         "The part of the data to attack. Default: test, else validation.")] = None
-    samples: Annotated[int | str | None, Option("Data", _ATTACKERS, "N|all", v.samples,
+    samples: Annotated[int | str | None, Option("Data", _LOADERS, "N|all", v.samples,
         "Test images to use, stratified by class. Default: all, but 500 in attacks on the built-in sample.")] = None
     encoding: Annotated[str | None, Option("Data", _ALL, "NAME", v.encoding,
         "Of a CSV or classes file, such as cp1252. Default: UTF-8.")] = None
@@ -125,23 +125,25 @@ class Options(BaseModel, frozen=True, extra="forbid"):
         v.each(v.choice("method", METHODS)), "Default: baseline,cusp,dirichlet.")] = None
     seeds: Annotated[int | None, Option("Training", "attack experiment", "N", v.whole(1, 100),
         "Train each method with this many seeds. One says nothing about the methods. Default: 1.")] = None
-    backbone: Annotated[str | None, Option("Training", _TRAINERS, "NAME", v.choice("backbone", BACKBONES),
-        "preact-resnet18 (default), lenet, vgg or vgg-large.")] = None
+    backbone: Annotated[str | None, Option("Training", _TRAINERS, "NAME", v.backbone,
+        "preact-resnet18 (default), lenet, vgg, vgg-large, timm:NAME, torchvision:NAME or FILE.py:FUNCTION.")] = None
+    pretrained: Annotated[bool | None, Option("Training", _TRAINERS, "", v.flag,
+        "Start a timm or torchvision --backbone from its published weights.")] = None
     width: Annotated[int | None, Option("Training", _TRAINERS, "N", v.whole(1, 256),
         "PreActResNet18's base width. Default: 64; 16 on the sample.")] = None
-    epochs: Annotated[int | None, Option("Training", _TRAINERS, "N", v.whole(1, 10_000),
+    epochs: Annotated[int | None, Option("Training", _TUNERS, "N", v.whole(1, 10_000),
         "Default: 30, or what suits the named data set; 2 on the sample.")] = None
-    learning_rate: Annotated[float | None, Option("Training", _TRAINERS, "RATE", v.number(1e-7, 1),
-        "AdamW's peak rate, which Muon's follows. Default: 0.003.")] = None
-    weight_decay: Annotated[float | None, Option("Training", _TRAINERS, "RATE", v.number(0, 10),
+    learning_rate: Annotated[float | None, Option("Training", _TUNERS, "RATE", v.number(1e-7, 1),
+        "AdamW's peak rate, which Muon's follows. Default: 0.003; on your backbone 0.001, pretrained 0.0003.")] = None
+    weight_decay: Annotated[float | None, Option("Training", _TUNERS, "RATE", v.number(0, 10),
         "AdamW's, which Muon's follows. Default: 0.05, or what suits the named data set.")] = None
-    train_batch_size: Annotated[int | None, Option("Training", "attack experiment", "N", v.whole(2, 65_536),
+    train_batch_size: Annotated[int | None, Option("Training", "attack experiment harden", "N", v.whole(2, 65_536),
         "Default: 128.")] = None
-    shift: Annotated[int | None, Option("Training", _TRAINERS, "PIXELS", v.whole(0, 64),
+    shift: Annotated[int | None, Option("Training", _TUNERS, "PIXELS", v.whole(0, 64),
         "Augment by shifts up to this. Default: 1, or what suits the named data set.")] = None
-    flip: Annotated[bool | None, Option("Training", _TRAINERS, "", v.flag,
+    flip: Annotated[bool | None, Option("Training", _TUNERS, "", v.flag,
         "Augment by mirroring. Not for digits. Default: on for CIFAR.")] = None
-    no_flip: Annotated[bool | None, Option("Training", _TRAINERS, "", v.flag, "Never mirror.")] = None
+    no_flip: Annotated[bool | None, Option("Training", _TUNERS, "", v.flag, "Never mirror.")] = None
     patterns: Annotated[tuple[str, ...] | None, Option("Training", _TRAINERS, "FAMILY", v.each(v.text),
         "CUSP's patterns: digits (default), names, orthogonal, random, separated, qr, or a folder of pictures.")] = None
     pattern_size: Annotated[Size | None, Option("Training", _TRAINERS, "SIZE", v.pattern_size,
@@ -152,6 +154,10 @@ class Options(BaseModel, frozen=True, extra="forbid"):
         "Train on PGD attacks of this size.")] = None
     dissolve: Annotated[bool | None, Option("Training", "attack train", "", v.flag,
         "With --adversarial-training: learn to be uncertain on attacked images, instead of right.")] = None
+    loss: Annotated[str | None, Option("Training", "harden", "|".join(HARDENING_LOSSES),
+        v.choice("loss", HARDENING_LOSSES), f"Default: {next(iter(HARDENING_LOSSES))}.")] = None
+    train_samples: Annotated[int | str | None, Option("Training", "harden", "N|all", v.samples,
+        "Training images to use, stratified by class. Default: all.")] = None
 
     experiment: Annotated[str | None, Option("Experiments", "experiment", "",
         v.choice("experiment", EXPERIMENT_OPTIONS), "")] = None
@@ -162,12 +168,19 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     other: Annotated[str | None, Option("Experiments", "experiment", "DATA", v.text,
         "ood: another data set. Default: five held-out classes.")] = None
 
-    fail_under: Annotated[float | None, Option(_GATES, _SWEEPS, "SHARE", v.share,
-        "Fail if worst-case accuracy is below this. Inconclusive if the attack may not have worked.")] = None
-    max_undetected: Annotated[float | None, Option(_GATES, _SWEEPS, "SHARE", v.share,
-        "Fail if more than this share of images can be made wrong without an alarm.")] = None
+    fail_under: Annotated[Limits | None, Option(_GATES, _SWEEPS, "SHARE[@EPS]", v.gate,
+        "Fail if worst-case accuracy is below this, at EPS or else at any epsilon. Inconclusive if the attack may not "
+        "have worked.", True)] = None
+    max_undetected: Annotated[Limits | None, Option(_GATES, _SWEEPS, "SHARE[@EPS]", v.gate,
+        "Fail if more than this share of images can be made wrong without an alarm.", True)] = None
+    max_drop: Annotated[Limits | None, Option(_GATES, "compare", "SHARE[@EPS]", v.gate,
+        "Fail if accuracy fell by more than this share of the images, at EPS or else at any epsilon.", True)] = None
 
-    out: Annotated[str | None, Option("Run", _ALL, "FOLDER", v.key,
+    old_model: Annotated[str | None, Option("Models", "compare", "NAME", v.key,
+        "Which of OLD's models to compare. Default: its only one, or each with its namesake.")] = None
+    new_model: Annotated[str | None, Option("Models", "compare", "NAME", v.key, "The same for NEW.")] = None
+
+    out: Annotated[str | None, Option("Run", f"{_ALL} compare", "FOLDER", v.key,
         "Default: a new folder under reports/. Repeat a command to resume it.")] = None
     config: Annotated[str | None, Option("Run", _ALL, "FILE", v.text,
         "A TOML file of options. The command line overrides it.")] = None
@@ -182,6 +195,7 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     batch_size: Annotated[int | None, Option("Run", _ALL, "N", v.whole(1, 100_000),
         "Images in one pass. Default: by image size and device.")] = None
     # fmt: on
+    _typed: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     @field_validator("*", mode="before")
     @classmethod
@@ -202,11 +216,16 @@ class Options(BaseModel, frozen=True, extra="forbid"):
         for name in given.keys() - set(known):
             raise unknown_name("option", name, known)
         try:
-            return cls(**given)
+            options = cls(**given)
         except ValidationError as error:
             first = error.errors()[0]
             cause = first.get("ctx", {}).get("error", f"{flag_of(str(first['loc'][0]))} is not valid. {first['msg']}.")
             raise InputError(str(cause)) from None
+        options._typed.update(given)
+        return options
+
+    def as_typed(self, name: str) -> Any:
+        return self._typed[name]
 
     def given(self, *names: str) -> dict[str, Any]:
         """Of these options, or of all, the ones that the user gave."""
@@ -219,9 +238,27 @@ class Options(BaseModel, frozen=True, extra="forbid"):
 
 OPTIONS: dict[str, Option] = {name: field.metadata[0] for name, field in Options.model_fields.items()}
 
+_HARDEN_HELP = {
+    "eps": "The size of the attacks to train against, for pixels from 0 to 1, such as 2/255.",
+    "steps": "PGD's steps for each training batch. Default: 5.",
+    "effort": "Of the attack before and after: quick, standard (default) or thorough.",
+    "model": "FILE.py:FUNCTION, MODULE:FUNCTION, timm:NAME, torchvision:NAME, hf:NAME or TorchScript.",
+    "weights": "A safetensors file or torch checkpoint to start from. It is never changed.",
+    "data": "Labelled images in any form that review takes. With no training part, two twelfths are held out.",
+    "samples": "Test images for the before and after. Default: 1,000.",
+    "epochs": "The best of them on validation images is kept. Default: 5.",
+    "learning_rate": "AdamW's peak rate. Default: 0.003, and less for a model of over 500,000 weights.",
+    "weight_decay": "AdamW's. Default: 0.05.",
+}
+
 
 def options_of(command: str) -> dict[str, Option]:
-    return {name: option for name, option in OPTIONS.items() if command in option.commands.split()}
+    own_help = _HARDEN_HELP if command == "harden" else {}
+    return {
+        name: replace(option, help=own_help.get(name, option.help))
+        for name, option in OPTIONS.items()
+        if command in option.commands.split()
+    }
 
 
 def flag_of(name: str) -> str:

@@ -9,12 +9,22 @@ from robust_cusp.attacks.registry import ATTACKS, DEFAULT_ATTACKS, OUTSIDERS, RE
 from robust_cusp.config.files import read_config
 from robust_cusp.config.options import EXPERIMENT_OPTIONS, OPTIONS, Options, flag_of, options_of
 from robust_cusp.errors import InputError
-from robust_cusp.evaluation.settings import SweepSettings
-from robust_cusp.models.networks.recipe import METHODS, SUITED, Recipe
+from robust_cusp.evaluation.settings import SweepSettings, each_limit
+from robust_cusp.models.networks.recipe import (
+    BACKBONES,
+    HARDENING_EPOCHS,
+    HUBS,
+    METHODS,
+    OWN_BACKBONE_RATE,
+    PRETRAINED_RATE,
+    SUITED,
+    Recipe,
+)
 from robust_cusp.scores.names import SCORE_METHODS
 from robust_cusp.threats.registry import DEFAULT_THREAT, THREATS
 
-QUICK_SAMPLES = 500
+QUICK_SAMPLES, _HARDENING_SAMPLES = 500, 1000
+_TAKE_A_MODEL = ("failure", "ood", "corruption")
 
 
 def read_request(command: str, given: Mapping[str, Any]) -> Options:
@@ -25,7 +35,9 @@ def read_request(command: str, given: Mapping[str, Any]) -> Options:
     options = Options.read(given, [*options_of(command), "progress"])
     if command == "experiment":
         _check_experiment(options)
-    elif command != "train":
+    elif command == "harden":
+        hardening_settings(options)
+    elif command in ("attack", "review"):
         sweep_settings(options, review=command == "review")
     base_recipe(options, command)
     return options
@@ -40,7 +52,8 @@ def sample_count(options: Options, default: int | None) -> int | None:
 
 
 def sweep_settings(options: Options, review: bool) -> SweepSettings:
-    if options.eps is None:
+    named = {eps for gate in (options.fail_under, options.max_undetected) for _, eps in each_limit(gate)} - {None}
+    if options.eps is None and not named:
         raise InputError(
             f"--eps is missing. Give the attack's size, such as --eps {'8/255' if review else '0.01:0.3'}."
         )
@@ -48,8 +61,9 @@ def sweep_settings(options: Options, review: bool) -> SweepSettings:
     built_in = tuple(name for name, given in (options.scores or {}).items() if given == name)
     samples = sample_count(options, QUICK_SAMPLES if options.data is None else None)
     own: dict[str, Any] = {"review": review, "scores": built_in, "samples": samples, "attacks": ()}
+    own["eps"] = tuple(sorted({*(options.eps or ()), *named}))  # type: ignore[type-var]
     settings = SweepSettings(**options.fields_of(SweepSettings) | own)
-    if settings.is_gated and max(settings.eps) == 0:
+    if 0 in named or (settings.is_gated and max(settings.eps) == 0):
         raise InputError("A gate needs an attack, and epsilon 0 allows none. Give an --eps above 0, such as 8/255.")
     attacks = _attacks(options, settings)
     threats = [ATTACKS[name].threat_in(settings.norm) if name in ATTACKS else settings.norm for name in attacks]
@@ -57,6 +71,21 @@ def sweep_settings(options: Options, review: bool) -> SweepSettings:
         THREATS[threat].check(max(settings.eps))
     # fgm alone is an L2 run.
     return replace(settings, attacks=attacks, norm=settings.norm if settings.norm in threats else threats[0])
+
+
+def hardening_settings(options: Options) -> SweepSettings:
+    """Of the sweep before and after: at the trained epsilon, and at half and twice that."""
+    if len(options.model or ()) != 1:
+        raise InputError("harden takes one model, such as --model net.py:build --weights net.pt.")
+    if options.data is None:
+        raise InputError("--data is missing. Give labelled images to train on.")
+    if options.eps is None or len(options.eps) > 1 or not options.eps[0]:
+        raise InputError("harden trains against attacks of one size above 0. Give it, such as --eps 2/255.")
+    (eps,), threat = options.eps, THREATS[options.norm or DEFAULT_THREAT]
+    threat.check(eps)
+    sizes, samples = {eps / 2, eps, min(2 * eps, threat.largest_eps)}, sample_count(options, _HARDENING_SAMPLES)
+    own: dict[str, Any] = {"eps": tuple(sorted(sizes)), "attacks": (WORST_CASE,), "samples": samples, "steps": None}
+    return SweepSettings(**options.fields_of(SweepSettings) | own)
 
 
 def _attacks(options: Options, settings: SweepSettings) -> tuple[str, ...]:
@@ -82,6 +111,16 @@ def _attacks(options: Options, settings: SweepSettings) -> tuple[str, ...]:
 def _check_models(options: Options, review: bool) -> None:
     if review and not options.model:
         raise InputError("--model is missing. Give the model to review, such as --model net.py:build --weights net.pt.")
+    _check_trained_or_given(options)
+    if (options.seeds or 1) > 1 and (options.save_images or options.replay is not None):
+        raise InputError("--save-images and --replay hold one training's images. Leave --seeds out, and give --seed.")
+    for name in () if options.model else options.scores or ():
+        able = SCORE_METHODS.get(name, METHODS)
+        if not set(able) & set(options.methods or METHODS):
+            raise InputError(f"The score {name} needs a {able[0]} model. Add {able[0]} to --methods.")
+
+
+def _check_trained_or_given(options: Options) -> None:
     for name in options.given():
         if options.model and OPTIONS[name].panel == "Training":
             raise InputError(
@@ -89,12 +128,6 @@ def _check_models(options: Options, review: bool) -> None:
             )
         if not options.model and OPTIONS[name].panel == "Your model" and name != "min_clean_accuracy":
             raise InputError(f"{flag_of(name)} needs --model. Leave it out, or add --model.")
-    if (options.seeds or 1) > 1 and (options.save_images or options.replay is not None):
-        raise InputError("--save-images and --replay hold one training's images. Leave --seeds out, and give --seed.")
-    for name in () if options.model else options.scores or ():
-        able = SCORE_METHODS.get(name, METHODS)
-        if not set(able) & set(options.methods or METHODS):
-            raise InputError(f"The score {name} needs a {able[0]} model. Add {able[0]} to --methods.")
 
 
 def base_recipe(options: Options, command: str) -> Recipe:
@@ -114,6 +147,15 @@ def base_recipe(options: Options, command: str) -> Recipe:
         "patterns": (options.patterns or [Recipe.patterns])[0],
         "batch_size": batch_size or Recipe.batch_size,
     }
+    if command == "harden":
+        suited = {name: suited[name] for name in ("shift", "flip") if name in suited} | {"epochs": HARDENING_EPOCHS}
+        eps = (options.eps or (0.0,))[0]
+    elif (options.backbone or Recipe.backbone) not in BACKBONES:
+        suited = suited | {"learning_rate": PRETRAINED_RATE if options.pretrained else OWN_BACKBONE_RATE}
+    if options.pretrained and not (options.backbone or "").startswith(HUBS):
+        raise InputError(
+            "--pretrained needs --backbone timm:NAME or torchvision:NAME. A factory loads its own weights."
+        )
     own |= {"adversarial_eps": eps, "norm": norm if eps else Recipe.norm}
     own |= {"flip": False} if options.no_flip else {}
     return Recipe(**suited | options.fields_of(Recipe) | own)
@@ -127,6 +169,11 @@ def _check_experiment(options: Options) -> None:
     for other, names in EXPERIMENT_OPTIONS.items():
         for name in options.given().keys() & names if other != options.experiment else ():
             raise InputError(f"--{name} belongs to the experiment {other}, not {options.experiment}. Leave it out.")
+    _check_trained_or_given(options)
+    if options.model and options.experiment not in _TAKE_A_MODEL:
+        raise InputError(f"{options.experiment} trains its models. Give your network as --backbone, and not --model.")
+    if options.model and options.experiment == "ood" and not options.other:
+        raise InputError("A trained model has seen all its classes. Give unfamiliar images with --other DATA.")
     if not any(options.rates or [True]):
         raise InputError("--rates flips nothing. Give a share above 0, such as 0.3.")
     THREATS[options.norm or DEFAULT_THREAT].check(max(options.eps or [0]))

@@ -12,15 +12,17 @@ from typing import Any
 from robust_cusp.attacks.registry import ATTACKS, CLEAN, EIGHT_BIT, REPLAY, TRANSFER, attack_named
 from robust_cusp.data.class_lists import listed_classes
 from robust_cusp.errors import InputError, unknown_name
+from robust_cusp.evaluation.settings import Limits
+from robust_cusp.models.networks.recipe import BACKBONES
 from robust_cusp.runtime.storage import read_text
 from robust_cusp.scores.names import SCORES
-from robust_cusp.threats.epsilon import parse_number
+from robust_cusp.threats.epsilon import parse_eps, parse_number
 
 Parser = Callable[..., Any]
 # A score's name heads a column beside these.
 _SAMPLE_COLUMNS = (
     "model", "attack", "norm", "eps", "index", "label", "prediction", "perturbation", "target_score", "breaking_eps",
-    "broken_by", "queries", "seed",
+    "broken_by", "queries", "seed", "source_file",
 )  # fmt: skip
 _MAX_CLASSES_BYTES = 2**24
 
@@ -51,6 +53,22 @@ def number(least: float, most: float, form: str = "") -> Parser:
 share = number(0, 1, "a share from 0 to 1, such as 0.5 for 50%")
 
 
+def gate(value: Any) -> Limits:
+    """A share, or several, each of which may name its epsilon. From Python or TOML, also shares by epsilon."""
+    typed = [f"{limit}@{eps}" for eps, limit in value.items()] if isinstance(value, Mapping) else items(value)
+    typed = items(",".join(typed))
+    if not typed or re.match(r"0,[0-9]", ",".join(typed)):
+        raise ValueError("a share with a decimal point, such as 0.5 for 50%")
+    limits: list[tuple[float, float | None]] = []
+    for limit, at, eps in (part.partition("@") for part in typed):
+        try:
+            (size,) = parse_eps(eps) if at else (None,)
+        except ValueError:
+            raise ValueError("one epsilon after the @, such as 0.5@2/255") from None
+        limits.append((share(limit), size))
+    return limits[0][0] if len(limits) == 1 and limits[0][1] is None else tuple(dict.fromkeys(limits))
+
+
 def items(value: Any) -> list[str]:
     parts = value if isinstance(value, list | tuple) else str(value).split(",")
     return [str(part).strip() for part in parts if str(part).strip()]
@@ -76,6 +94,14 @@ def choice(kind: str, known: Iterable[str]) -> Parser:
         return str(value).lower()
 
     return parse
+
+
+def backbone(value: Any) -> str:
+    if ":" in text(value):
+        return value.strip()
+    if value.lower() not in BACKBONES:
+        raise unknown_name("backbone", value, [*BACKBONES, "timm:NAME", "torchvision:NAME", "FILE.py:FUNCTION"])
+    return value.lower()
 
 
 def text(value: Any) -> str:

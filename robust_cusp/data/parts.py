@@ -32,7 +32,10 @@ def from_parts(
             + (f" Left out: {', '.join(left_out[:8])}." if left_out else "")
         )
     only_training = test if split_kind(test) == "train" and not options.split else None
-    return Dataset(name, attacked, None if train is None else read(train), tuple(notes), only_training=only_training)
+    for_training = None if train is None else read(train)
+    return Dataset(
+        name, attacked, for_training, tuple(notes), has_training_part=len(training) == 1, only_training=only_training
+    )
 
 
 def parts_in(title: str, cells: Sequence[str]) -> list[str] | None:

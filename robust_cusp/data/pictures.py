@@ -1,5 +1,6 @@
 """Picture files, decoded when they are needed."""
 
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from robust_cusp.data.limits import MAX_FILE_PIXELS, check_attacked_size
 from robust_cusp.data.pixels import DEEP_MODES, GREY_MODES, PixelScale, as_seen
 from robust_cusp.data.preprocessing import PreprocessedImages, Preprocessing, from_picture, without_needless_steps
 from robust_cusp.data.split import Split
+from robust_cusp.data.zipped import Unpacked
 from robust_cusp.errors import InputError, first_line
 
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -100,6 +102,16 @@ def preprocessed(split: Split, steps: Preprocessing) -> tuple[Split, Preprocessi
             split = replace(split, source=PreprocessedImages(source, steps))
     check_attacked_size(*split.shape[1:])
     return split, steps
+
+
+def source_files(split: Split, data_name: str) -> list[str]:
+    """Each image's own file, or else the data's name."""
+    source = split.source
+    if not isinstance(source, PictureFiles):
+        return [data_name] * len(split)
+    temporary = f"{source.owner.folder.parent}{os.sep}" if isinstance(source.owner, Unpacked) else ""
+    names = (str(source.paths[position]).removeprefix(temporary) for position in split.positions)
+    return [name.encode(errors="backslashreplace").decode() for name in names]
 
 
 def _raw_mode(tile: Any) -> Any:

@@ -43,6 +43,10 @@ class Split:
             vars(part)["image_hashes"] = self.image_hashes[rows]
         return part
 
+    def among(self, other: "Split") -> "Split":
+        """The images that `other`, which is of the same data, has too."""
+        return self[np.isin(self.positions, other.positions)]
+
     def rebased(self, rows: np.ndarray) -> "Split":
         """These rows as a data set of their own, whose positions count from 0."""
         return Split.whole(self[rows], self.labels[rows], self.class_names)
@@ -94,6 +98,8 @@ class Dataset:
     labels_from_names: bool = False
     """The labels are the alphabetical order of class names, which only a guess ties to a model's outputs."""
     is_sample: bool = False
+    has_training_part: bool = False
+    """Even if it was not read."""
     only_training: str | None = None
     """The name of the part in `test`, if the data calls it a training part and the user did not ask for it."""
 

@@ -6,14 +6,16 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from robust_cusp.attacks.checks.kinds import Check
-from robust_cusp.evaluation.settings import SweepSettings
-from robust_cusp.models.answers import Access
+from robust_cusp.evaluation.settings import Limits, SweepSettings
+from robust_cusp.models.answers import NO_ANSWER, Access
 from robust_cusp.models.networks.recipe import Recipe
 from robust_cusp.models.networks.record import TrainingRecord
 from robust_cusp.scores.names import OWN_SCORES
 from robust_cusp.threats.registry import DEFAULT_THREAT
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+TRAINED = "trained by robust-cusp"
+"""The source of a model that the run itself trained."""
 Status = Literal["pass", "fail", "inconclusive"]
 
 
@@ -30,6 +32,9 @@ class GateRecord(BaseModel):
     model: str
     value: float
     limit: float
+    eps: float | None = None
+    """Where `value` was measured: at the epsilon that the gate names, or else at the worst."""
+    is_at_one_eps: bool = False
     status: Status
     passed: bool
     reasons: list[str]
@@ -74,10 +79,16 @@ class ModelRecord(BaseModel):
     access: Access = "weights"
     queries: int | None = None
     """All that it was sent as a black box."""
+    surrogates: list[str] = []
+    harden_with: list[str] | None = None
+    """The options of `robust-cusp harden` for this model and its data, if it can be hardened."""
 
     def doubts(self, *scores: str) -> tuple[Check, ...]:
         """The failed checks, on the model or on these scores, that nothing cured."""
         return tuple(check for check in self.checks if check.in_doubt and check.score in (None, *scores))
+
+    def class_name(self, prediction: int) -> str:
+        return "no answer" if prediction == NO_ANSWER else self.class_names[prediction]
 
     @property
     def method_score(self) -> str:
@@ -107,6 +118,19 @@ class TrainRecord(RunRecord):
     models: dict[str, TrainingRecord]
 
 
+class HardeningRecord(BaseModel):
+    loss: str
+    steps: int
+    eps: float
+    settings: dict[str, Any]
+    images: int
+    validation_images: int
+    epochs: list[tuple[float, float]]
+    """After each, validation accuracy under PGD and on clean images."""
+    kept_epoch: int
+    weights: str = ""
+
+
 class SweepRecord(RunRecord):
     settings: SweepSettings
     seeds: dict[str, int]
@@ -119,6 +143,24 @@ class SweepRecord(RunRecord):
     """None until the sweep has been concluded, as are its gates and findings."""
     gates: list[GateRecord] = []
     findings: list[Finding] = []
+    hardening: HardeningRecord | None = None
+    """Only from `harden`, whose two models are the original and the hardened one."""
+
+
+class ComparisonRecord(RunRecord):
+    old: str
+    new: str
+    settings: SweepSettings
+    data: DataRecord
+    max_drop: Limits | None
+    verdict: Status
+    doubted: list[str]
+    """The curves whose attacks may not have worked."""
+    leading_eps: dict[str, float]
+    """For each model, the epsilon that its first screen and its table of classes are about."""
+    gates: list[GateRecord] = []
+    findings: list[Finding] = []
+    tables: list[str]
 
 
 class StudyRecord(RunRecord):
@@ -126,6 +168,8 @@ class StudyRecord(RunRecord):
     settings: dict[str, Any]
     seeds: dict[str, list[int]]
     data: DataRecord
+    given_models: dict[str, str] = {}
+    """Their sources by name, if they came as --model."""
     failed_trainings: dict[str, str] = {}
     title: str = ""
     method: str = ""

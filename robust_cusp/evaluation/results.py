@@ -1,7 +1,7 @@
 """A sweep's outcome. Every table is derived from the one row kept for each model, attack, epsilon and image."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ import pandas as pd
 from robust_cusp.attacks.registry import ADAPTIVE, OUTSIDERS, TRANSFER, WORST_CASE, stops_at_boundary
 from robust_cusp.evaluation.intervals import Measure, lead
 from robust_cusp.evaluation.metrics import auroc, holm, paired_p_value, share
-from robust_cusp.evaluation.records import Evidence, ModelRecord, StudyRecord, SweepRecord
+from robust_cusp.evaluation.records import ComparisonRecord, Evidence, ModelRecord, StudyRecord, SweepRecord
 from robust_cusp.evaluation.saved_images import ImageFolder
 from robust_cusp.evaluation.settings import SweepSettings
 
@@ -193,6 +193,31 @@ class Sweep:
             for eps in self.settings.eps
         )
 
+    def curve(self, model: str) -> pd.DataFrame:
+        """One model's `envelope`, by epsilon."""
+        return self.envelope[self.envelope["model"] == model].set_index("eps")
+
+    def clean_accuracy(self, model: str) -> pd.Series:
+        return self.accuracy[(self.accuracy["model"] == model) & (self.accuracy["attack"] == "clean")].iloc[0]
+
+    def slipped(self, model: str) -> pd.DataFrame:
+        """By epsilon, the `alarms` of the attacked score that leaves the most images wrong and unflagged."""
+        rows = self.alarms[(self.alarms["model"] == model) & (self.alarms["attack"] == ADAPTIVE)]
+        return rows.sort_values(["eps", "undetected_error"]).drop_duplicates("eps", keep="last").set_index("eps")
+
+    def claims_detector(self, model: str) -> bool:
+        """Every model has a softmax, which is no claim. A score of its method, or one that the user names, is."""
+        record, settings = self.models[model], self.settings
+        is_named = bool(settings.scores) or settings.max_undetected is not None
+        return bool(record.targets) and (is_named or record.targets != [SOFTMAX])
+
+    @cached_property
+    def source_files(self) -> pd.Series:
+        """Of each image, by its index. Runs before format 4 know only the data's name."""
+        rows = next(iter(self.clean.values()))
+        files = rows.get("source_file", pd.Series(self.record.data.name, rows.index))
+        return files[~files.index.duplicated()]
+
     @cached_property
     def comparison(self) -> pd.DataFrame:
         """Each model against the first, on the same images. `p_holm` allows for all of that pair's rows."""
@@ -231,6 +256,16 @@ class Sweep:
                 ]
         return pd.DataFrame(table)
 
+    @property
+    def evidence_index(self) -> pd.DataFrame:
+        columns = [column.name for column in fields(Evidence) if column.name != "png"]
+        table = pd.DataFrame(map(vars, self.evidence), columns=columns)
+        return table.assign(
+            source_file=table["index"].map(self.source_files),
+            label_name=[self.models[row.model].class_name(row.label) for row in self.evidence],
+            prediction_name=[self.models[row.model].class_name(row.prediction) for row in self.evidence],
+        )
+
     def tables(self) -> dict[str, pd.DataFrame]:
         """The run folder's CSV files, by name."""
         drops = self.accuracy[[*KEYS, "accuracy_drop", "accuracy_drop_low", "accuracy_drop_high"]]
@@ -256,6 +291,18 @@ class Study:
     gallery: dict[str, np.ndarray] = field(default_factory=dict)
     sweeps: list[Sweep] = field(default_factory=list)
     """Those behind the tables. They are not stored, but their failed self-checks become findings."""
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return self.results
+
+
+@dataclass
+class Comparison:
+    """Of two finished sweeps."""
+
+    record: ComparisonRecord
+    results: dict[str, pd.DataFrame]
+    gallery: dict[str, np.ndarray] = field(default_factory=dict)
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return self.results

@@ -6,7 +6,6 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import fields
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,8 @@ from filelock import FileLock, Timeout
 
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.evaluation.migrations import from_format_1
-from robust_cusp.evaluation.records import FORMAT_VERSION, Evidence, RunRecord, StudyRecord, SweepRecord
-from robust_cusp.evaluation.results import Study, Sweep
+from robust_cusp.evaluation.records import FORMAT_VERSION, ComparisonRecord, RunRecord, StudyRecord, SweepRecord
+from robust_cusp.evaluation.results import Comparison, Study, Sweep
 from robust_cusp.evaluation.saved_images import ImageFolder, image_index
 from robust_cusp.evaluation.seeds import SeedSweep
 from robust_cusp.runtime.storage import digest_of, read_sealed, write_json, write_sealed
@@ -44,7 +43,7 @@ class RunFolder:
     def store(self, key: str, content: bytes) -> None:
         write_sealed(self.unfinished / f"{key}.piece", content)
 
-    def write_tables(self, result: Sweep | Study) -> None:
+    def write_tables(self, result: Sweep | Study | Comparison) -> None:
         for name, table in result.tables().items():
             write_csv(table, self.path / f"{name}.csv")
 
@@ -56,7 +55,7 @@ class RunFolder:
             file.replace(f"{file}.changed")
         return [file.name for file in changed]
 
-    def write_results(self, result: Sweep | Study) -> None:
+    def write_results(self, result: Sweep | Study | Comparison) -> None:
         self.write_tables(result)
         _write_arrays(self.path / "gallery.npz", result.gallery)
         if isinstance(result, Sweep):
@@ -67,8 +66,7 @@ class RunFolder:
                 evidence.mkdir(exist_ok=True)
                 for row in result.evidence:
                     (evidence / row.file).write_bytes(row.png)
-                columns = [column.name for column in fields(Evidence) if column.name != "png"]
-                write_csv(pd.DataFrame(map(vars, result.evidence), columns=columns), evidence / "index.csv")
+                write_csv(result.evidence_index, evidence / "index.csv")
 
     def keep_images(self, sweep: Sweep) -> None:
         """Those that were written as the sweep went."""
@@ -87,10 +85,10 @@ class RunFolder:
     def _image_hashes(self) -> str:
         return digest_of([_checksum(file) for file in sorted(self.path.glob("images/**/*.npy"))])
 
-    def finish(self, record: RunRecord) -> None:
+    def finish(self, record: RunRecord, *more_files: str) -> None:
         """`run.json` is written last: a folder that has it is whole."""
-        files = {name: _checksum(self.path / name) for name in _sources(record)}
-        texts = (file for pattern in ("*.csv", "*.md", "*.html") for file in sorted(self.path.glob(pattern)))
+        files = {name: _checksum(self.path / name) for name in (*_sources(record), *more_files)}
+        texts = (file for pattern in ("*.csv", "*.md", "*.html", "*.xml") for file in sorted(self.path.glob(pattern)))
         derived = {file.name: _checksum(file) for file in texts if file.name not in files}
         sealed = {"identity": self.identity, "files": files, "derived_files": derived, "images": self._image_hashes()}
         whole = json.loads(json.dumps(record.model_dump() | sealed))
@@ -99,13 +97,13 @@ class RunFolder:
 
 def _sources(record: RunRecord) -> list[str]:
     """The files from which a run's results are read back."""
-    if isinstance(record, StudyRecord):
+    if isinstance(record, StudyRecord | ComparisonRecord):
         return ["gallery.npz", *(f"{name}.csv" for name in record.tables)]
     return ["gallery.npz", "samples.parquet", "probes.npz"] if isinstance(record, SweepRecord) else []
 
 
 def _checksum(path: Path) -> str:
-    if path.suffix in (".csv", ".md", ".html"):  # git may change a text file's line ends
+    if path.suffix in (".csv", ".md", ".html", ".xml"):  # git may change a text file's line ends
         return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -210,7 +208,7 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
 
 
 def _read_csv(path: Path) -> pd.DataFrame:
-    names = dict.fromkeys(["class_name", "model"], str)
+    names = dict.fromkeys(["class_name", "model", "old_model", "source_file", "label_name", "new_prediction"], str)
     table = pd.read_csv(path, keep_default_na=False, na_values=[""], dtype=names)
     return table.map(lambda value: value.removeprefix("'") if isinstance(value, str) else value)
 
@@ -240,7 +238,7 @@ def _damaged(folder: Path, cause: str) -> InputError:
     )
 
 
-def read_run(folder: Path) -> Sweep | Study:
+def read_run(folder: Path) -> Sweep | Study | Comparison:
     record = read_record(folder)
     if record.get("kind") == "train":
         raise InputError(f"{folder} holds trained models, not results. Attack one with --model {folder}/METHOD.")
@@ -251,6 +249,8 @@ def read_run(folder: Path) -> Sweep | Study:
         gallery = _read_arrays(folder / "gallery.npz")
         if "tables" in record:
             tables = {name: _read_csv(folder / f"{name}.csv") for name in record["tables"]}
+            if record["kind"] == "compare":
+                return Comparison(ComparisonRecord(**record), tables)
             return Study(StudyRecord(**record), tables, gallery)
         samples = pd.read_parquet(folder / "samples.parquet")
         if record["format_version"] == 1:

@@ -67,6 +67,15 @@ class SeedSweep(Sweep):
         return pd.DataFrame(table)
 
     @cached_property
+    def envelope(self) -> pd.DataFrame:
+        return pd.DataFrame(
+            {"model": model, "eps": eps} | _bounded("accuracy", [Measure.of(~(sizes <= eps)) for sizes in by_seed])
+            for model in self.models
+            for by_seed in [[one.breaks.loc[one.breaks["model"] == model, "breaking_eps"] for one in self.trainings]]
+            for eps in self.settings.eps
+        )
+
+    @cached_property
     def alarms(self) -> pd.DataFrame:
         """A figure is undefined if it is so for any seed."""
         by_seed, table = [sweep.detection_measures for sweep in self.trainings], []

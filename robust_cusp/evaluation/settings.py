@@ -9,6 +9,12 @@ from robust_cusp.models.answers import ACCESSES, Access
 from robust_cusp.threats.registry import DEFAULT_THREAT
 
 EFFORTS = ("quick", "standard", "thorough")
+Limits = float | tuple[tuple[float, float | None], ...]
+"""A gate's share; or several, each with the epsilon at which it holds, or None for all."""
+
+
+def each_limit(limits: Limits | None) -> tuple[tuple[float, float | None], ...]:
+    return () if limits is None else limits if isinstance(limits, tuple) else ((limits, None),)
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,8 @@ class SweepSettings:
     seed: int = 0
     min_clean_accuracy: float | None = None
     evidence: int = 200
-    fail_under: float | None = None
-    max_undetected: float | None = None
+    fail_under: Limits | None = None
+    max_undetected: Limits | None = None
     attack_settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     save_images: bool = False
     access: Access | None = None

@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from robust_cusp.attacks.checks.kinds import Check
-from robust_cusp.attacks.registry import ADAPTIVE, TRANSFER, WORST_CASE
+from robust_cusp.attacks.registry import TRANSFER, WORST_CASE
 from robust_cusp.evaluation.detectors import DetectorVerdict, detector_verdict
 from robust_cusp.evaluation.metrics import SIGNIFICANT
 from robust_cusp.evaluation.records import Status
 from robust_cusp.evaluation.results import Sweep
+from robust_cusp.evaluation.settings import each_limit
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Gate:
     name: str
     model: str
     limit: float
+    eps: float
+    is_at_one_eps: bool
     value: float
     images: int
     verdict: Verdict
@@ -62,27 +65,47 @@ def decide(sweep: Sweep) -> Outcome:
     return Outcome(worst_status(verdict.status for verdict in verdicts), gates, accuracy, detectors, _leads(sweep))
 
 
+def counted_doubts(sweep: Sweep, model: str) -> tuple[Check, ...]:
+    """The failed checks on a model that keep its figures, or the verdict, from standing. The most telling first."""
+    doubts = [*accuracy_doubts(sweep, model)]
+    for outcome in map(decide, sweep.trainings):
+        doubts += [check for gate in outcome.gates if gate.model == model for check in gate.verdict.reasons]
+        if not outcome.gates:
+            doubts += [check for one in outcome.detectors if one.model == model for check in one.doubts]
+    return tuple(doubts)
+
+
 def worst_status(statuses: Iterable[Status]) -> Status:
     return max(statuses, key=["pass", "inconclusive", "fail"].index)
 
 
 def accuracy_doubts(sweep: Sweep, model: str) -> tuple[Check, ...]:
     """None where no image survived: an accuracy of 0 is exact, however it was reached."""
-    curve = sweep.envelope[(sweep.envelope["model"] == model) & (sweep.envelope["eps"] > 0)]
-    return sweep.models[model].doubts() if curve["accuracy"].any() else ()
+    return tuple(
+        check
+        for one in sweep.trainings
+        if one.curve(model).query("eps > 0")["accuracy"].any()
+        for check in one.models[model].doubts()
+    )
 
 
 def _gates(sweep: Sweep, model: str) -> Iterator[Gate]:
-    """Each is held against the worst epsilon."""
-    images = len(sweep.clean[model])
-    if (limit := sweep.settings.fail_under) is not None:
-        rows = sweep.accuracy[(sweep.accuracy["model"] == model) & (sweep.accuracy["attack"] == WORST_CASE)]
-        value = float(rows["accuracy"].min())
-        yield Gate("fail-under", model, limit, value, images, Verdict.of(value >= limit, sweep.models[model].doubts()))
-    if (limit := sweep.settings.max_undetected) is not None:
-        rows = sweep.alarms[(sweep.alarms["model"] == model) & (sweep.alarms["attack"] == ADAPTIVE)]
-        value, doubts = float(rows["undetected_error"].max()), sweep.models[model].doubts(*sweep.models[model].targets)
-        yield Gate("max-undetected", model, limit, value, images, Verdict.of(value <= limit, doubts))
+    images, record = len(sweep.clean[model]), sweep.models[model]
+    for limit, named in each_limit(sweep.settings.fail_under):
+        eps, value = held_at(sweep.curve(model), named, "accuracy", lowest=True)
+        verdict = Verdict.of(value >= limit, record.doubts())
+        yield Gate("fail-under", model, limit, eps, named is not None, value, images, verdict)
+    for limit, named in each_limit(sweep.settings.max_undetected):
+        eps, value = held_at(sweep.slipped(model), named, "undetected_error")
+        verdict = Verdict.of(value <= limit, record.doubts(*record.targets))
+        yield Gate("max-undetected", model, limit, eps, named is not None, value, images, verdict)
+
+
+def held_at(rows: pd.DataFrame, named: float | None, column: str, lowest: bool = False) -> tuple[float, float]:
+    """The epsilon that decides a gate, and the value there. `rows` go by epsilon; of equals, the largest decides."""
+    values = rows[column].iloc[::-1]
+    eps = named if named is not None else values.idxmin() if lowest else values.idxmax()
+    return float(eps), float(values[eps])
 
 
 def may_claim_a_lead(sweep: Sweep, model: str, attack: str, *scores: str) -> bool:

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from robust_cusp.models.answers import NO_ANSWER, Access
 from robust_cusp.models.batch_size import BatchSize, default_batch_size
 from robust_cusp.models.borrowing import put_in_eval_mode
-from robust_cusp.models.networks.network import Network
+from robust_cusp.models.networks.network import is_built_in
 from robust_cusp.models.output import Output
 from robust_cusp.models.queries import QueryMeter
 from robust_cusp.models.reading import as_output, choose_output, joined, label_logits
@@ -100,7 +100,7 @@ class Model:
         for weight in module.parameters():
             weight.requires_grad_(False)
         put_in_eval_mode(module)
-        if isinstance(module, Network):  # the same arithmetic, faster; users' models may rely on the usual layout
+        if is_built_in(module):  # the same arithmetic, faster; users' models may rely on the usual layout
             module.to(memory_format=torch.channels_last)
         singly = any(".quantized.dynamic" in type(layer).__module__ for layer in module.modules())
         return cls(forward, device, BatchSize(batch_size), on_cpu=on_cpu, one_at_a_time=singly)

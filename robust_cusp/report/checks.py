@@ -2,7 +2,6 @@
 
 from robust_cusp.evaluation.records import Finding
 from robust_cusp.evaluation.results import Sweep
-from robust_cusp.scores.names import SCORES
 
 
 def check_findings(sweep: Sweep) -> list[Finding]:
@@ -14,8 +13,7 @@ def check_findings(sweep: Sweep) -> list[Finding]:
             if check.cured:
                 found.append(Finding(check.id, "info", f"{seen} {check.kind.cure}"))
             else:
-                not_theirs = check.score in SCORES and check.id.endswith("gradient")  # they cannot rewrite our scores
-                advice = "" if not_theirs or (name, check.kind.advice) in advised else f" {check.kind.advice}"
-                advised.add((name, check.kind.advice))
+                advice = "" if (name, check.advice) in advised else f" {check.advice}".rstrip()
+                advised.add((name, check.advice))
                 found.append(Finding(check.id, "warning", seen + advice))
     return found

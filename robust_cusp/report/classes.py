@@ -6,16 +6,16 @@ import numpy as np
 import pandas as pd
 
 from robust_cusp.evaluation.results import Sweep, is_wrong, with_interval
-from robust_cusp.report import style
+from robust_cusp.report import style, wording
 from robust_cusp.report.style import CaptionedFigure
-from robust_cusp.report.wording import class_name, eps_text
+from robust_cusp.report.tables import Table
+from robust_cusp.report.wording import eps_text, percent
 
 _SHOWN = 10
 
 
 @dataclass(frozen=True)
 class WeakClasses:
-    model: str
     eps: float
     table: pd.DataFrame
 
@@ -23,7 +23,7 @@ class WeakClasses:
 def weakest_classes(sweep: Sweep, model: str) -> WeakClasses:
     """At the epsilon that leaves closest to half of the clean accuracy, where classes differ most."""
     clean, names = sweep.clean[model], sweep.models[model].class_names
-    curve = sweep.envelope[sweep.envelope["model"] == model].iloc[::-1]
+    curve = sweep.curve(model).reset_index().iloc[::-1]
     eps = float(curve.loc[(curve["accuracy"] - (~is_wrong(clean)).mean() / 2).abs().idxmin(), "eps"])
     table = []
     for label, rows in sweep.breaks[sweep.breaks["model"] == model].groupby("label"):
@@ -31,11 +31,23 @@ def weakest_classes(sweep: Sweep, model: str) -> WeakClasses:
         table.append(
             {"name": names[label], "label": label, "n": len(rows), "clean": float((rows["breaking_eps"] != 0).mean())}
             | with_interval("accuracy", ~(rows["breaking_eps"] <= eps))
-            | {"becomes": ", ".join(f"{class_name(names, other)} ({count})" for other, count in became.head(3).items())}
+            | {
+                "becomes": ", ".join(
+                    f"{sweep.models[model].class_name(other)} ({count})" for other, count in became.head(3).items()
+                )
+            }
         )
-    return WeakClasses(
-        model, eps, pd.DataFrame(table).sort_values(["accuracy", "accuracy_high"], kind="stable").head(_SHOWN)
-    )
+    return WeakClasses(eps, pd.DataFrame(table).sort_values(["accuracy", "accuracy_high"], kind="stable").head(_SHOWN))
+
+
+def classes_table(sweep: Sweep, model: str) -> Table:
+    weak = weakest_classes(sweep, model)
+    rows = [
+        [row["name"], row["becomes"], str(row["n"]), percent(row["clean"]), wording.with_interval(row, "accuracy")]
+        for row in weak.table.to_dict("records")
+    ]
+    title = f"The weakest classes of {model} at {eps_text(sweep.norm, weak.eps)}"
+    return Table(title, ["Class", "Most often becomes", "Images", "Clean", "Under attack"], rows, 2)
 
 
 def classes_figure(sweep: Sweep) -> CaptionedFigure:

@@ -1,15 +1,17 @@
 """Accuracy and detection against epsilon."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
-from robust_cusp.attacks.registry import WORST_CASE
+from robust_cusp.attacks.registry import EIGHT_BIT, REVIEW_ATTACKS, WORST_CASE
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.evaluation.seeds import SeedSweep
+from robust_cusp.evaluation.settings import each_limit
 from robust_cusp.evaluation.verdicts import accuracy_doubts
 from robust_cusp.report import style
 from robust_cusp.report.style import CaptionedFigure
@@ -17,10 +19,18 @@ from robust_cusp.report.tables import shown_epsilons
 from robust_cusp.report.wording import eps_text
 
 _OVER_SEEDS = " Each seed is a faint line behind the mean."
+GATE_LINE: dict[str, Any] = {"color": "#b3261e", "linestyle": (0, (4, 2)), "linewidth": 1.4}
+GATE_MARK: dict[str, Any] = {
+    "color": "#b3261e",
+    "linestyle": "",
+    "marker": "_",
+    "markersize": 20,
+    "markeredgewidth": 2.5,
+}
 _DIFFERENCE_COLUMNS = {"": "difference", "_low": "low", "_high": "high"}
 
 
-def _line(axes: Axes, rows: pd.DataFrame, column: str, colour: str, band: bool = False, **look: Any) -> None:
+def line(axes: Axes, rows: pd.DataFrame, column: str, colour: str, band: bool = False, **look: Any) -> None:
     look = {"marker": "o" if len(rows) <= 20 else None, "markersize": 4} | look
     if rows[column].notna().any():
         sns.lineplot(x=rows["eps"].to_numpy(), y=rows[column].to_numpy(), color=colour, ax=axes, errorbar=None, **look)
@@ -32,6 +42,12 @@ def _line(axes: Axes, rows: pd.DataFrame, column: str, colour: str, band: bool =
         axes.vlines(rows["eps"], rows[f"{column}_low"], rows[f"{column}_high"], color=colour, alpha=0.5)
 
 
+def attacks_of(sweep: Sweep) -> list[str]:
+    """In a review, only those that the user added: its own have the one curve of `overview_figure`."""
+    hidden = ("clean", *(*REVIEW_ATTACKS, EIGHT_BIT) * sweep.settings.review)
+    return [attack for attack in sweep.accuracy["attack"].unique() if attack not in hidden]
+
+
 def _several(sweep: Sweep) -> Sequence[Sweep]:
     return sweep.trainings if len(sweep.trainings) > 1 else ()
 
@@ -40,9 +56,49 @@ def _faint(axes: Axes, rows: pd.DataFrame, column: str, colour: str) -> None:
     axes.plot(rows["eps"], rows[column], color=colour, alpha=0.3, linewidth=0.6, marker="." if len(rows) == 1 else None)
 
 
+def overview_figure(sweep: Sweep) -> CaptionedFigure:
+    curves = {model: sweep.curve(model).reset_index() for model in sweep.models}
+    clean = {model: sweep.clean_accuracy(model) for model in sweep.models}
+    doubted = [model for model in sweep.models if accuracy_doubts(sweep, model)]
+    figure = accuracy_curves(curves, clean, doubted, sweep.norm, each_limit(sweep.settings.fail_under))
+    return CaptionedFigure(figure, "Accuracy under all attacks together", "Bands are 95% intervals.")
+
+
+def accuracy_curves(
+    curves: dict[str, pd.DataFrame],
+    clean: dict[str, Any],
+    doubted: Collection[str],
+    norm: str,
+    gates: Iterable[tuple[float, float | None]] = (),
+) -> Figure:
+    """One panel with a curve for each model, and each gate as a line or, at its own epsilon, a mark."""
+    figure, ((axes,),) = style.grid(1, 1, width=4.4, height=2.35)
+    epsilons, entries = list(next(iter(curves.values()))["eps"]), dict[str, dict[str, Any]]()
+    is_geometric = style.is_geometric(epsilons) and epsilons[-1] > 10 * epsilons[0]
+    from_zero = not is_geometric and epsilons[0] > 0
+    for model, colour in style.colours(curves).items():
+        look = {"linestyle": "--" if model in doubted else "-"}
+        start = pd.DataFrame([dict(clean[model]) | {"eps": 0.0}] * from_zero)
+        line(axes, pd.concat([start, curves[model]]), "accuracy", colour, band=True, **look)
+        if is_geometric:
+            axes.axhline(clean[model]["accuracy"], color=colour, linewidth=0.8, linestyle=":")
+        entries["inconclusive: " * (model in doubted) + model] = {"color": colour, "marker": "o"} | look
+    if is_geometric:
+        entries["clean accuracy"] = {"color": style.GREY, "linestyle": ":"}
+    for limit, eps in gates:
+        if eps is None:
+            axes.axhline(limit, **GATE_LINE)
+        else:
+            axes.plot([eps], [limit], **GATE_MARK, zorder=5)
+        entries.setdefault("gate", GATE_LINE if eps is None else GATE_MARK)
+    style.eps_axis(axes, [0.0] * from_zero + epsilons, norm)
+    style.share_axis(axes, "Accuracy")
+    style.legend(figure, entries)
+    return figure
+
+
 def accuracy_figure(sweep: Sweep) -> CaptionedFigure:
-    table, colours = sweep.accuracy, style.colours(sweep.models)
-    attacks = list(table.loc[table["attack"] != "clean", "attack"].unique())
+    table, colours, attacks = sweep.accuracy, style.colours(sweep.models), attacks_of(sweep)
     epsilons = list(sweep.settings.eps)
     from_zero = not style.is_geometric(epsilons) and epsilons[0] > 0
     figure, panels = style.wrapped_grid(len(attacks), sharey=True)
@@ -53,12 +109,12 @@ def accuracy_figure(sweep: Sweep) -> CaptionedFigure:
                 drawn = [attack, "clean"] if from_zero else [attack]
                 for each in (one.accuracy for one in _several(sweep)):
                     _faint(axes, each[(each["model"] == model) & each["attack"].isin(drawn)], "accuracy", colour)
-                _line(axes, own[own["attack"].isin(drawn)], "accuracy", colour, band=True)
+                line(axes, own[own["attack"].isin(drawn)], "accuracy", colour, band=True)
                 axes.axhline(own["accuracy"].iloc[0], color=colour, linewidth=0.8, linestyle=":")
         axes.set_title(attack)
         style.eps_axis(axes, [0.0] * from_zero + epsilons, table.loc[table["attack"] == attack, "norm"].iloc[0])
         style.share_axis(axes, "Accuracy")
-    doubted = [model for model in colours if any(accuracy_doubts(one, model) for one in sweep.trainings)]
+    doubted = [model for model in colours if accuracy_doubts(sweep, model)]
     entries: dict[str, dict[str, Any]] = {
         "inconclusive: " * (model in doubted) + model: {"color": colour, "marker": "o"}
         for model, colour in colours.items()
@@ -70,7 +126,7 @@ def accuracy_figure(sweep: Sweep) -> CaptionedFigure:
         caption += " The true curve of an inconclusive model may lie far lower."
     if table["norm"].nunique() > 1:
         caption += " An L2 epsilon allows far less change than the same L∞ epsilon, so compare panels of one norm only."
-    return CaptionedFigure(figure, "Accuracy under attack", caption)
+    return CaptionedFigure(figure, "Accuracy under each attack", caption)
 
 
 def detection_figure(sweep: Sweep) -> CaptionedFigure | None:
@@ -98,7 +154,7 @@ def detection_figure(sweep: Sweep) -> CaptionedFigure | None:
                     for each in (one.alarms for one in _several(sweep)):
                         is_own = (each["model"] == model) & (each["attack"] == attack) & (each["score"] == score)
                         _faint(axes, each[is_own], measure, colours[model])
-                    _line(axes, own, measure, colours[model], band=measure != "auroc", linestyle=look["linestyle"])
+                    line(axes, own, measure, colours[model], band=measure != "auroc", linestyle=look["linestyle"])
             style.eps_axis(axes, sweep.settings.eps, rows["norm"].iloc[0])
             if measure == "auroc":
                 axes.set(ylim=(-0.03, 1.03), ylabel=label, title=attack)
@@ -127,7 +183,7 @@ def difference_figure(sweep: SeedSweep) -> CaptionedFigure | None:
         for (model, _), own in each[each["attack"] == attack].groupby(["model", "seed"]):
             _faint(axes, own, "points", colours[model])
         for model, own in rows.groupby("model", sort=False):
-            _line(axes, own, "points", colours[model], band=True)
+            line(axes, own, "points", colours[model], band=True)
         axes.set(title=attack, ylabel="Difference in accuracy, points")
         style.eps_axis(axes, sweep.settings.eps, rows["norm"].iloc[0])
     entries = {

@@ -21,7 +21,8 @@ class DetectorRow:
 def detector_row(sweep: Sweep, verdict: DetectorVerdict) -> DetectorRow:
     clean, score = sweep.clean[verdict.model], verdict.score
     thresholds = " or ".join(f"{value:.3g}" for value in sorted(clean[f"{score}_threshold"].unique()))
-    reason = detector_reason(verdict, sweep.norm)
+    is_a_finding = verdict.aimed_at and verdict.answer != "yes" and sweep.claims_detector(verdict.model)
+    reason = "See below." if is_a_finding else detector_reason(verdict, sweep.norm)
     return DetectorRow(verdict.model, score, verdict.answer, reason, thresholds, is_flagged(clean, score).mean())
 
 

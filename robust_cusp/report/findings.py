@@ -1,7 +1,7 @@
 """A sweep's findings and gates, in plain sentences computed from its tables."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import pandas as pd
@@ -9,32 +9,20 @@ import pandas as pd
 from robust_cusp.attacks.checks.kinds import few_images
 from robust_cusp.attacks.registry import EIGHT_BIT, OUTSIDERS, WORST_CASE, converges
 from robust_cusp.evaluation.detectors import adaptive_rows
-from robust_cusp.evaluation.records import Finding, GateRecord, SweepRecord
+from robust_cusp.evaluation.records import Finding
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.evaluation.seeds import SeedSweep
-from robust_cusp.evaluation.verdicts import Gate, Outcome, decide, worst_status
+from robust_cusp.evaluation.verdicts import Outcome, accuracy_doubts, decide, worst_status
 from robust_cusp.report.checks import check_findings
 from robust_cusp.report.detectors import detector_reason
+from robust_cusp.report.gates import gate_finding, gate_record
+from robust_cusp.report.hardening import hardening_findings
+from robust_cusp.report.headlines import robustness_headline
 from robust_cusp.report.leads import method_findings, softmax_findings
 from robust_cusp.report.wording import decimal, eps_in_words, eps_text, interval, listed, percent
 
 _COLLAPSED_RECALL = 0.2
-_HEADLINES = {
-    "critical": "loses most of its accuracy under attack",
-    "warning": "loses part of its accuracy under attack",
-    "info": "keeps nearly all of its accuracy under these attacks",
-}
 _ANSWERS = {"no": "cannot be relied on", "yes": "held up", "undecided": "is undecided"}
-_MEASURES = {
-    "fail-under": ("worst-case accuracy", "lower"),
-    "max-undetected": ("the share wrong and unflagged", "higher"),
-}
-# A gate's severity and verb, and the run's heading.
-_STATUSES = {
-    "pass": ("info", "passes", "passed"),
-    "fail": ("critical", "fails", "failed"),
-    "inconclusive": ("critical", "cannot pass", "inconclusive"),
-}
 
 
 def conclude(sweep: Sweep) -> None:
@@ -43,15 +31,15 @@ def conclude(sweep: Sweep) -> None:
         _conclude_over_seeds(sweep)
         return
     outcome = decide(sweep)
-    gates, checks = [_gate(gate) for gate in outcome.gates], check_findings(sweep)
+    gates, checks = [gate_record(gate) for gate in outcome.gates], check_findings(sweep)
     found = [
-        *map(_gate_finding, gates),
+        *map(gate_finding, gates),
         *(finding for finding in checks if finding.severity != "info"),
-        *_robustness(sweep, outcome),
+        *_robustness(sweep),
         *_from_outside(sweep),
         *_detection(sweep, outcome),
         *softmax_findings(sweep),
-        *_comparison(sweep, outcome),
+        *(hardening_findings(sweep, hardened) if (hardened := sweep.record.hardening) else _comparison(sweep, outcome)),
         *(finding for finding in checks if finding.severity == "info"),
         *_inputs(sweep),
         *_collapsed(sweep),
@@ -65,19 +53,19 @@ def _conclude_over_seeds(sweep: SeedSweep) -> None:
     record, outcomes = sweep.record, {seed: decide(one) for seed, one in sweep.by_seed.items()}
     record.verdict = worst_status(outcome.status for outcome in outcomes.values())
     record.gates = [
-        _gate(replace(gate, model=f"{gate.model}, seed {seed}"))
+        gate_record(replace(gate, model=f"{gate.model}, seed {seed}"))
         for seed, outcome in outcomes.items()
         for gate in outcome.gates
     ]
-    found = [_gate_finding(gate) for gate in record.gates]
+    found = [gate_finding(gate) for gate in record.gates]
     for seed, one in sweep.by_seed.items():
         doubts = (finding for finding in (*check_findings(one), *_collapsed(one)) if finding.severity != "info")
         found += [replace(finding, message=f"Seed {seed}, {finding.message}") for finding in doubts]
-    found += [*method_findings(sweep), *softmax_findings(sweep), *_detectors_over_seeds(list(outcomes.values()))]
+    found += [*method_findings(sweep), *softmax_findings(sweep), *_detectors_over_seeds(sweep, list(outcomes.values()))]
     record.findings = [*found, *_inputs(sweep), *_caveats(sweep)]
 
 
-def _detectors_over_seeds(outcomes: list[Outcome]) -> Iterator[Finding]:
+def _detectors_over_seeds(sweep: Sweep, outcomes: list[Outcome]) -> Iterator[Finding]:
     for verdicts in zip(*(outcome.detectors for outcome in outcomes), strict=True):
         if verdicts[0].aimed_at:
             answers = Counter(verdict.answer for verdict in verdicts)
@@ -85,87 +73,39 @@ def _detectors_over_seeds(outcomes: list[Outcome]) -> Iterator[Finding]:
                 f"{_ANSWERS[answer]} in {count} of {len(verdicts)} seeds" for answer, count in answers.items()
             )
             message = f"{verdicts[0].model}: against an attacker who knows of it, {verdicts[0].score} {said}."
-            yield Finding(
-                "detector", "critical" if "no" in answers else "warning" if "undecided" in answers else "info", message
-            )
+            yield Finding("detector", _detector_severity(sweep, verdicts[0].model, answers), message)
 
 
-def _gate_finding(gate: GateRecord) -> Finding:
-    return Finding("gate", _STATUSES[gate.status][0], gate.message)
+def _detector_severity(sweep: Sweep, model: str, answers: Collection[str]) -> str:
+    if not sweep.claims_detector(model):
+        return "info"
+    return "critical" if "no" in answers else "warning" if "undecided" in answers else "info"
 
 
-def heading(record: SweepRecord) -> str:
-    """With no gate there is nothing to pass, and the word would read as praise."""
-    assert record.verdict is not None
-    ungated = record.verdict == "pass" and not record.gates
-    words = "no gate was set, and the self-checks leave no doubt" if ungated else _STATUSES[record.verdict][2]
-    if record.format_version == 1 and record.verdict == "pass":
-        words += f", by the weaker checks of robust-cusp {record.versions['robust-cusp']}"
-    if any(model.queries for model in record.models):
-        words += f", within {record.settings.query_limit:,} queries an image"
-    return f"Verdict: {words}"
-
-
-def _gate(gate: Gate) -> GateRecord:
-    status, (measure, worse) = gate.verdict.status, _MEASURES[gate.name]
-    message = (
-        f"{gate.model} {_STATUSES[status][1]} --{gate.name} {gate.limit:g}: {measure} is {percent(gate.value)} "
-        f"({round(gate.value * gate.images):,} of {gate.images:,} images)"
-    )
-    if status == "inconclusive":
-        message += f", but the attack may not have worked, and the true figure may be far {worse}"
-    return GateRecord(
-        gate=gate.name,
-        model=gate.model,
-        value=gate.value,
-        limit=gate.limit,
-        status=status,
-        passed=status == "pass",
-        reasons=list(dict.fromkeys(check.id for check in gate.verdict.reasons)),
-        message=f"{message}.",
-    )
-
-
-def _robustness(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
+def _robustness(sweep: Sweep) -> Iterator[Finding]:
     accuracy, norm = sweep.accuracy, sweep.norm
     for model in sweep.models:
-        own = accuracy[accuracy["model"] == model]
-        clean, curve = own[own["attack"] == "clean"].iloc[0], sweep.envelope[sweep.envelope["model"] == model]
+        clean, curve = sweep.clean_accuracy(model), sweep.curve(model).reset_index()
         curve = curve[curve["eps"] > 0] if (curve["eps"] > 0).any() else curve
         # The first epsilon that leaves nothing says more than the last one, unless it is too fine for 8-bit files.
         emptied = curve["accuracy"].min() == 0 and not sweep.settings.review
-        first, last = (
-            curve.iloc[0],
-            curve.loc[curve["accuracy"].idxmin()] if emptied else curve.iloc[-1],
-        )
-        doubted = outcome.accuracy[model].status != "pass"
-        bound = "at most " * doubted
+        first, last = curve.iloc[0], curve.loc[curve["accuracy"].idxmin()] if emptied else curve.iloc[-1]
+        bound = "at most " * bool(accuracy_doubts(sweep, model))
         message = (
-            f"It gets {percent(clean['accuracy'])} of {clean['n']:,} clean images right (95% interval "
+            f"{model} gets {percent(clean['accuracy'])} of {clean['n']:,} clean images right (95% interval "
             f"{interval(clean, 'accuracy')}). When an attacker may {eps_in_words(norm, first['eps'])}, it gets "
             f"{bound}{percent(first['accuracy'])} right ({interval(first, 'accuracy')})"
         )
         if last["eps"] != first["eps"]:
             at_last = f"{bound}{percent(last['accuracy'])} ({interval(last, 'accuracy')})"
             message += f", and at {eps_text(norm, last['eps'])}, {at_last}"
+        own = accuracy[accuracy["model"] == model]
         if len(saved := own[(own["attack"] == EIGHT_BIT) & (own["eps"] == last["eps"])]):
             message += f". If the attacker must use 8-bit image files, that is {percent(saved['accuracy'].iloc[0])}"
-        kept = last["accuracy"] / clean["accuracy"] if clean["accuracy"] else 0
-        severity = "critical" if kept < 0.5 else "warning" if kept < 0.9 else "info"
-        if last["eps"] == 0 or clean["accuracy"] == 0:
-            cause = "epsilon 0 allows no change" if last["eps"] == 0 else "it gets no clean image right"
-            yield Finding("robustness", "warning", f"The robustness of {model} was not tested: {cause}. {message}.")
-        elif doubted and severity != "critical":
-            headline = f"The robustness of {model} is inconclusive: the attacks may not have worked on it"
-            yield Finding("robustness", "warning", f"{headline}. {message}.")
-        elif severity != "critical" and not any(map(converges, sweep.models[model].attacks)):
-            headline = f"These attacks alone cannot show that {model} is robust; add pgd or worst-case to --attacks"
-            yield Finding("robustness", "warning", f"{headline}. {message}.")
-        else:
-            within = f", within {sweep.settings.query_limit:,} queries an image" * bool(sweep.models[model].queries)
-            yield Finding(
-                "robustness", severity, f"{model} {_HEADLINES[severity]} at the sizes tested{within}. {message}."
-            )
+        severity, headline = robustness_headline(sweep, model)
+        # Where there is a gate, that says whether the loss matters.
+        yield Finding("robustness", "info" if sweep.settings.is_gated else severity, headline.format(model))
+        yield Finding("robustness", "info", f"{message}.")
 
 
 def _from_outside(sweep: Sweep) -> Iterator[Finding]:
@@ -211,7 +151,7 @@ def _detection(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
                 f" At {eps_text(sweep.norm, best['eps'])} its AUROC is {decimal(best['auroc'])} against FGSM, but "
                 f"{decimal(aware['auroc'])} against the adaptive attack (0.5 is chance)."
             )
-        yield Finding("detector", {"no": "critical", "yes": "info"}.get(verdict.answer, "warning"), message)
+        yield Finding("detector", _detector_severity(sweep, verdict.model, [verdict.answer]), message)
     for model in sweep.models:
         found = sweep.mistakes[sweep.mistakes["model"] == model].set_index("score")["auroc"]
         for score, errors in sweep.models[model].errors_trained_on.items():

@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from robust_cusp.evaluation.examples import EXAMPLES
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.report import style
 from robust_cusp.report.fonts import HOUSE_FONT
 from robust_cusp.report.style import CaptionedFigure
-from robust_cusp.report.wording import class_name, eps_text
+from robust_cusp.report.wording import eps_text
 
 
 def gallery_figure(sweep: Sweep) -> CaptionedFigure:
@@ -17,9 +18,9 @@ def gallery_figure(sweep: Sweep) -> CaptionedFigure:
     shown: dict[str, dict[str, np.ndarray]] = {}
     for key, array in sweep.gallery.items():
         owner, attack, part = key.split("/")
-        if int(owner) == number:
+        if int(owner) == number and attack != EXAMPLES:
             shown.setdefault(attack, {})[part] = array
-    clean, names, score = shown["clean"], record.class_names, record.own_score
+    clean, score = shown["clean"], record.own_score
     threshold = sweep.clean[record.name][f"{score}_threshold"].mean()
     cusp_parts = ["surrogate", "pattern"] if "surrogates" in clean else []
     layout = {attack: ["image", *["change"] * (attack != "clean"), *cusp_parts] for attack in shown}
@@ -46,15 +47,14 @@ def gallery_figure(sweep: Sweep) -> CaptionedFigure:
                     axes.set_title({"change": "perturbation", "pattern": "expected"}.get(part, part), fontsize=8)
             right, value = entry["predictions"][row] == entry["labels"][row], entry["scores"][row]
             answer = style.class_text(
-                class_name(names, predicted := entry["predictions"][row]), predicted, 14 if cusp_parts else 22
+                record.class_name(predicted := entry["predictions"][row]), predicted, 14 if cusp_parts else 22
             )
             label = f"{'✓' if right else '✗'} {answer}"
-            reading = f"score {value:.2g}{', alarm' if value > threshold else ''}"
-            panels[0].set_xlabel(f"{label}\n{reading}", fontsize=7, color="#1a1a1a" if right else "#b3261e", labelpad=2)
-    caption = (
-        f"{record.name}: the first images of different classes that it gets right. The score is {score}, with an "
-        f"alarm above {threshold:.2g}. Perturbations are magnified."
-    )
+            if sweep.claims_detector(record.name):
+                label += f"\nscore {value:.2g}{', alarm' if value > threshold else ''}"
+            panels[0].set_xlabel(label, fontsize=7, color="#1a1a1a" if right else "#b3261e", labelpad=2)
+    caption = f"{record.name}: the first images of different classes that it gets right. Perturbations are magnified."
+    caption += f" The score is {score}." * sweep.claims_detector(record.name)
     if cusp_parts:
         caption += " The expected pattern is that of the predicted class; a surrogate that matches it raises no alarm."
     return CaptionedFigure(figure, "What the attacks look like", caption)

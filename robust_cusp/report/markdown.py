@@ -2,11 +2,8 @@
 
 import re
 
-from robust_cusp.evaluation.results import Sweep
-from robust_cusp.report.findings import heading
-from robust_cusp.report.tables import accuracy_table, review_table
-
-_HEADLINES = ("gate", "robustness", "methods", "detector", "inputs", "upper-bound")
+from robust_cusp.report.brief import Brief
+from robust_cusp.report.tables import Table
 
 
 def _plain(words: str) -> str:
@@ -14,25 +11,22 @@ def _plain(words: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|$@#&~!\n\r]", lambda found: f"&#{ord(found[0])};", words)
 
 
-def summary_markdown(sweep: Sweep) -> str:
-    findings = [finding for finding in sweep.record.findings if finding.id in _HEADLINES or finding.severity != "info"]
-    table = review_table(sweep, most=4) if sweep.settings.review else accuracy_table(sweep, most=4)
-    checks = [check for one in sweep.trainings for model in one.record.models for check in model.checks]
-    cured, uncured = (
-        sum(check.cured and bool(check.seen) for check in checks),
-        sum(check.in_doubt for check in checks),
-    )
-    lines = [
-        f"## {heading(sweep.record)}",
-        "",
-        *(f"- {_plain(finding.message)}" for finding in findings),
-        "",
-        *(
-            "| " + " | ".join(map(_plain, row)) + " |"
-            for row in [table.header, ["---"] * len(table.header), *table.rows]
-        ),
-        "",
-        f"Self-checks: {len(checks) - cured - uncured} passed, {cured} cured, {uncured} failed. "
-        "The details are in `report.html`.",
+def _table(table: Table) -> str:
+    rows = [table.header, ["---"] * len(table.header), *table.rows]
+    return "\n".join("| " + " | ".join(map(_plain, row)) + " |" for row in rows)
+
+
+def summary_markdown(brief: Brief) -> str:
+    overview = brief.overview
+    blocks = [
+        f"## {overview.heading}",
+        _plain(" ".join(overview.sentences)),
+        _table(overview.table),
+        "\n".join(f"- {_plain(finding.message)}" for finding in brief.findings),
+        *(_table(table) for table in brief.tables if table.rows),
+        "### What to do next" * bool(overview.steps),
     ]
-    return "\n".join(lines) + "\n"
+    for step in overview.steps:
+        is_plain = step.command.isprintable() and "<" not in step.command
+        blocks += [_plain(step.text), f"    {step.command}".rstrip() if is_plain else _plain(step.command)]
+    return "\n\n".join(filter(None, [*blocks, "The details are in `report.html`."])) + "\n"

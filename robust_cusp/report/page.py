@@ -1,4 +1,4 @@
-"""Writing a run's figures and its one self-contained page."""
+"""Writing a run's figures, its one self-contained page, and its summaries."""
 
 import base64
 from pathlib import Path
@@ -6,74 +6,40 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from robust_cusp.attacks.checks.kinds import settled
-from robust_cusp.evaluation.metrics import RELIABLE_CATCH
-from robust_cusp.evaluation.results import Study, Sweep
-from robust_cusp.evaluation.seeds import SeedSweep
-from robust_cusp.evaluation.verdicts import decide
-from robust_cusp.report import score_plots, tables, wording
-from robust_cusp.report.classes import classes_figure, weakest_classes
-from robust_cusp.report.curves import accuracy_figure, detection_figure, difference_figure, queries_figure
-from robust_cusp.report.detectors import detector_row
-from robust_cusp.report.findings import heading
-from robust_cusp.report.gallery import gallery_figure
-from robust_cusp.report.leads import leads_table
+from robust_cusp.evaluation.results import Comparison, Study, Sweep
+from robust_cusp.report import tables, wording
+from robust_cusp.report.brief import Brief, brief_of
+from robust_cusp.report.comparison import comparison_brief, comparison_context, comparison_figures
+from robust_cusp.report.junit import junit_xml
 from robust_cusp.report.markdown import summary_markdown
 from robust_cusp.report.studies import study_figures
 from robust_cusp.report.style import CaptionedFigure, house_style
+from robust_cusp.report.sweeps import sweep_context, sweep_figures
 from robust_cusp.threats.epsilon import format_eps
 
 
-def draw_figures(result: Sweep | Study) -> dict[str, CaptionedFigure]:
+def draw_figures(result: Sweep | Study | Comparison) -> dict[str, CaptionedFigure]:
+    if isinstance(result, Comparison):
+        with house_style([*result.record.leading_eps, *result.results["difference"]["old_model"].unique()]):
+            return comparison_figures(result)
     if isinstance(result, Study):
-        names = list(result.results.get("classes", {}).get("class_name", ()))
-    else:
-        names = [
-            name for record in result.models.values() for name in (record.name, *record.class_names, *record.scores)
-        ]
-    with house_style(names):
-        if isinstance(result, Study):
+        with house_style([*result.results.get("classes", {}).get("class_name", ()), *result.record.given_models]):
             return study_figures(result)
-        drawn = {"accuracy": accuracy_figure(result)}
-        if isinstance(result, SeedSweep):
-            more = {"difference": difference_figure(result), "detection": detection_figure(result)}
-            return drawn | {name: figure for name, figure in more.items() if figure}
-        if queries := queries_figure(result):
-            drawn["queries"] = queries
-        if detection := detection_figure(result):
-            cells = score_plots.cells(result)
-            drawn |= {"detection": detection, "scores": score_plots.distributions_figure(result, cells)}
-            drawn["roc"] = score_plots.roc_figure(result, cells)
-        if result.settings.review:
-            drawn["classes"] = classes_figure(result)
-        return drawn | {"gallery": gallery_figure(result)}
+    with house_style(name for one in result.record.models for name in (one.name, *one.class_names, *one.scores)):
+        return sweep_figures(result)
 
 
-def write_report(result: Sweep | Study, folder: Path) -> Path:
-    (folder / "figures").mkdir(exist_ok=True)
-    figures = {}
-    for name, captioned in draw_figures(result).items():
-        png = captioned.encoded("png")
-        (folder / "figures" / f"{name}.png").write_bytes(png)
-        (folder / "figures" / f"{name}.pdf").write_bytes(captioned.encoded("pdf"))
-        width = round(captioned.figure.get_figwidth() * 110)
-        figures[name] = {
-            "title": captioned.title,
-            "caption": captioned.caption,
-            "png": base64.b64encode(png).decode(),
-            "width": width,
-        }
-
-    if isinstance(result, Sweep):
-        kind = "seeds" if isinstance(result, SeedSweep) else result.record.kind
-        template, context = f"{kind}.html", _sweep_context(result)
-        (folder / "summary.md").write_text(summary_markdown(result), encoding="utf-8")
+def write_report(result: Sweep | Study | Comparison, folder: Path) -> Path:
+    figures = _written_figures(draw_figures(result), folder / "figures")
+    if isinstance(result, Study):
+        shown = [tables.frame_table(title, result.results[name]) for name, title in result.record.shown_tables.items()]
+        template, context = "study.html", dict[str, Any](tables=shown)
+    elif isinstance(result, Comparison):
+        _write_summaries(brief := comparison_brief(result), result.record, folder)
+        template, context = "compare.html", comparison_context(result) | {"overview": brief.overview}
     else:
-        shown = result.record.shown_tables
-        template, context = (
-            "study.html",
-            {"tables": [tables.frame_table(title, result.results[name]) for name, title in shown.items()]},
-        )
+        _write_summaries(brief := brief_of(result, most=4), result.record, folder)
+        template, context = "sweep.html", sweep_context(result) | {"overview": brief.overview}
     environment = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
@@ -81,41 +47,32 @@ def write_report(result: Sweep | Study, folder: Path) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(percent=wording.percent, with_interval=wording.with_interval, eps=format_eps)
-    page = folder / "report.html"
-    page.write_text(
-        environment.get_template(template).render(run=result.record.model_dump(), figures=figures, **context),
-        encoding="utf-8",
-    )
+    environment.filters.update(percent=wording.percent, eps=format_eps)
+    html = environment.get_template(template).render(run=result.record.model_dump(), figures=figures, **context)
+    (page := folder / "report.html").write_text(html, encoding="utf-8")
     return page
 
 
-def _sweep_context(sweep: Sweep) -> dict[str, Any]:
-    context: dict[str, Any] = {
-        "heading": heading(sweep.record),
-        "accuracy": tables.accuracy_table(sweep),
-        "detection": tables.detection_table(sweep),
-        "against_softmax": leads_table("Its own score minus the largest softmax", sweep.against_softmax, sweep),
-    }
-    if isinstance(sweep, SeedSweep):
-        title = f"Each method minus {next(iter(sweep.models))}"
-        checks = {
-            name: settled(check for one in sweep.trainings for check in one.models[name].checks)
-            for name in sweep.models
+def _written_figures(drawn: dict[str, CaptionedFigure], folder: Path) -> dict[str, dict[str, Any]]:
+    """As the page embeds them."""
+    folder.mkdir(exist_ok=True)
+    figures = {}
+    for name, captioned in drawn.items():
+        (folder / f"{name}.png").write_bytes(png := captioned.encoded("png"))
+        (folder / f"{name}.pdf").write_bytes(captioned.encoded("pdf"))
+        figures[name] = {
+            "title": captioned.title,
+            "caption": captioned.caption,
+            "png": base64.b64encode(png).decode(),
+            "width": round(captioned.figure.get_figwidth() * 110),
         }
-        return context | {"methods": leads_table(title, sweep.methods, sweep), "checks": checks}
-    context |= {
-        "checks": {name: model.checks for name, model in sweep.models.items()},
-        "detectors": [detector_row(sweep, verdict) for verdict in decide(sweep).detectors],
-        "reliable_catch": RELIABLE_CATCH,
-        "mistakes": tables.mistakes_table(sweep),
-        "outsiders": [model for model in sweep.record.models if model.queries],
-        "query_limit": sweep.settings.query_limit,
-        "reach": wording.eps_in_words(sweep.settings.norm, max(sweep.settings.eps)),
-    }
-    if sweep.settings.review:
-        context |= {
-            "results": tables.review_table(sweep),
-            "weak": [weakest_classes(sweep, model) for model in sweep.models],
-        }
-    return context
+    return figures
+
+
+def _write_summaries(brief: Brief, record: Any, folder: Path) -> None:
+    overview = brief.overview
+    details = "\n".join(
+        [" ".join(overview.sentences), *(f"{one.text} {one.command}".strip() for one in overview.steps)]
+    )
+    (folder / "summary.md").write_text(summary_markdown(brief), encoding="utf-8")
+    (folder / "junit.xml").write_text(junit_xml(record.kind, record.verdict, record.gates, details), encoding="utf-8")

@@ -121,7 +121,7 @@ def _failure(study: Study) -> dict[str, CaptionedFigure]:
             )
             axes.stairs(rows["wrong"] / max(1, rows["wrong"].sum()), edges, color="black", linewidth=1.1)
             axes.set(
-                title=name,
+                title=style.text(name),
                 xlabel="True class probability" if name.startswith("oracle") else "Confidence",
                 ylabel="Share",
             )

@@ -57,12 +57,12 @@ def _ood(study: Study) -> Iterator[str]:
     for model, rows in table[table["score"] != "oracle"].groupby("model"):
         best, worst = rows.iloc[0], rows.iloc[-1]
         message = f"{model}: the best score is {best['score']}, with AUROC {_spread(best, 'auroc')}"
-        if model == "cusp":
+        if best["patterns"] != "none":
             message += (
                 f" ({best['patterns']} patterns); the worst is {_spread(worst, 'auroc')} ({worst['score']}, "
                 f"{worst['patterns']})"
             )
-        if model == "baseline":
+        if "entropy" in set(rows["score"]):
             scores = table[table["model"] == model].set_index("score")
             message += (
                 f"; entropy has {_spread(scores.loc['entropy'], 'auroc')}, and an oracle that is told the answer "
@@ -145,7 +145,8 @@ STUDIES = {
         "Telling unfamiliar images from familiar ones",
         "AUROC with unfamiliar test images as positives: another data set if one was given, else classes held out "
         "of training "
-        "at random. The comparison scores are computed on the baseline, and fitted on its training images only.",
+        "at random. The comparison scores are computed on the baseline, or on your model, and fitted on training "
+        "images only.",
         _ood,
         {"ood": "AUROC for each score"},
     ),
@@ -194,7 +195,8 @@ def conclude_study(study: Study) -> None:
         if seeds == 1
         else f"Figures are means ± standard deviations over {seeds} seeds."
     )
-    found.append(Finding("seeds", "info", noise))
+    given = "; ".join(f"{name} is {source}" for name, source in record.given_models.items())
+    found.append(Finding("models", "info", f"{given}.") if given else Finding("seeds", "info", noise))
     if record.data.is_sample:
         found.append(Finding("quick-setting", "info", QUICK_SETTING))
     record.findings, record.tables = found, list(study.results)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from robust_cusp.attacks.registry import ADAPTIVE, WORST_CASE
+from robust_cusp.attacks.registry import ADAPTIVE, EIGHT_BIT
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.report.wording import decimal, percent, with_interval
 from robust_cusp.threats.epsilon import format_eps
@@ -82,33 +83,29 @@ def detection_table(sweep: Sweep, most: int = 8) -> Table:
 
 
 def review_table(sweep: Sweep, most: int = 12) -> Table:
-    accuracy = sweep.accuracy.set_index(["model", "attack", "eps"]).sort_index()
-    adaptive, rows = sweep.alarms[sweep.alarms["attack"] == ADAPTIVE], []
+    """A column that would repeat another, or tell of a detector that nobody claims, is left out."""
+    accuracy, rows = sweep.accuracy.set_index(["model", "attack", "eps"]).sort_index()["accuracy"], []
+    named = {gate.eps for gate in sweep.record.gates if gate.eps is not None}
     for model in sweep.models:
-        rows.append([model, "clean", with_interval(accuracy.loc[model, "clean", 0.0], "accuracy"), "", ""])
-        for eps in shown_epsilons(sweep, most):
-            caught = adaptive[(adaptive["model"] == model) & (adaptive["eps"] == eps)].sort_values("undetected_error")
-            cells = [
-                with_interval(accuracy.loc[model, WORST_CASE, eps], "accuracy"),
-                percent(accuracy.loc[model, "worst-case-8bit", eps]["accuracy"]),
-            ]
-            rows.append(
-                [
-                    model,
-                    format_eps(eps),
-                    *cells,
-                    with_interval(caught.iloc[-1], "undetected_error") if len(caught) else "–",
-                ]
-            )
-    header = [
-        "Model",
-        f"ε ({THREATS[sweep.norm].symbol})",
-        "Worst-case accuracy",
-        "With 8-bit images",
-        "Wrong and unflagged",
-    ]
-    columns = len(header) - adaptive.empty
-    return _by_model(sweep, "Results, with 95% intervals", header[:columns], [row[:columns] for row in rows])
+        curve, slipped = sweep.curve(model), sweep.slipped(model)
+        rows.append([model, "clean", with_interval(sweep.clean_accuracy(model), "accuracy"), "", ""])
+        for eps in sorted({*shown_epsilons(sweep, most), *named}):
+            as_files = percent(accuracy[model, EIGHT_BIT, eps])
+            unflagged = with_interval(slipped.loc[eps], "undetected_error") if len(slipped) else "–"
+            rows.append([model, format_eps(eps), with_interval(curve.loc[eps], "accuracy"), as_files, unflagged])
+    columns = {
+        "Model": True,
+        f"ε ({THREATS[sweep.norm].symbol})": True,
+        "Worst-case accuracy": True,
+        "With 8-bit images": not all(row[2].startswith(row[3]) for row in rows),
+        "Wrong and unflagged": any(map(sweep.claims_detector, sweep.models)),
+    }
+    header, *rows = (list(compress(row, columns.values())) for row in [columns, *rows])
+    return _by_model(sweep, "Results, with 95% intervals", header, rows)
+
+
+def results_table(sweep: Sweep, most: int) -> Table:
+    return review_table(sweep, most) if sweep.settings.review else accuracy_table(sweep, most)
 
 
 def mistakes_table(sweep: Sweep) -> Table:

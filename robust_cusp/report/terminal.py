@@ -12,10 +12,12 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from robust_cusp.evaluation.records import Finding
+from robust_cusp.report.brief import Brief
 from robust_cusp.report.tables import Table
 from robust_cusp.runtime.progress import Advance, Progress
 
-_COLOURS = {"critical": "bold red", "warning": "bold yellow", "info": "dim"}
+_MARKS = {"critical": ("!", "bold red"), "warning": ("!", "bold yellow"), "info": ("-", "dim")}
+_TONES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow", "ungated": "bold"}
 _SECONDS_BETWEEN_LINES = 30
 
 
@@ -77,11 +79,26 @@ def show_table(table: Table) -> None:
             drawn.add_column(title, justify="left" if place < table.text_columns else "right", overflow="fold")
         for row in table.rows:
             drawn.add_row(*map(Text, row))
-        console().print(Text(f"\n{table.title}", "bold"), drawn, sep="\n")
+        console().print(Text(f"\n{table.title}" * bool(table.title), "bold"), drawn, sep="\n")
 
 
-def show_findings(findings: Iterable[Finding], heading: str = "") -> None:
+def show_findings(findings: Iterable[Finding]) -> None:
     drawn = RichTable.grid(padding=(0, 1))
     for finding in findings:
-        drawn.add_row(Text(finding.severity, _COLOURS[finding.severity]), Text(finding.message))
-    console().print(Text(heading, "bold"), drawn, sep="\n")
+        drawn.add_row(Text(*_MARKS[finding.severity]), Text(finding.message))
+    console().print("", drawn, sep="\n")
+
+
+def show_brief(brief: Brief) -> None:
+    overview, out = brief.overview, console()
+    out.print(Text(overview.heading, _TONES[overview.tone]), " ".join(overview.sentences), sep="\n")
+    show_table(overview.table)
+    show_findings(brief.findings)
+    for table in brief.tables:
+        show_table(table)
+    if overview.steps:
+        out.print(Text("\nWhat to do next", "bold"))
+    for step in overview.steps:
+        out.print(step.text)
+        if step.command:  # on one line, to be copied
+            out.print(f"  {step.command}", soft_wrap=True)

@@ -1,10 +1,9 @@
 """Numbers and names in sentences."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-from robust_cusp.models.answers import NO_ANSWER
 from robust_cusp.threats.epsilon import format_eps
 from robust_cusp.threats.registry import THREATS
 
@@ -31,10 +30,6 @@ def eps_text(norm: str, eps: float) -> str:
 
 def eps_in_words(norm: str, eps: float) -> str:
     return f"{THREATS[norm].in_words(eps)} ({eps_text(norm, eps)})"
-
-
-def class_name(names: Sequence[str], prediction: int) -> str:
-    return "no answer" if prediction == NO_ANSWER else names[prediction]
 
 
 def listed(words: Iterable[str]) -> str:

@@ -76,9 +76,9 @@ def has_native_bf16(device: torch.device) -> bool:
     return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
-def mixed_precision(device: torch.device) -> torch.autocast:
+def mixed_precision(device: torch.device, wanted: bool = True) -> torch.autocast:
     """bf16 where it is native. Inside any other autocast block torch would keep stale copies of the weights cached."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=has_native_bf16(device), cache_enabled=False)
+    return torch.autocast(device.type, torch.bfloat16, enabled=wanted and has_native_bf16(device), cache_enabled=False)
 
 
 def uncompiled() -> AbstractContextManager[Any]:

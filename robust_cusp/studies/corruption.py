@@ -25,19 +25,24 @@ def run(setup: Setup) -> Study:
         for kind, amounts in CORRUPTIONS.items()
     }
     for seed in setup.seeds:
-        for method in setup.methods:
-            scorer = setup.model(method, seed)
-            judge = Judge(scorer.catalogue.model, scorer.scores(*SCORES[method]))
+        for scorer in setup.scorers(seed):
+            names = (*SCORES[scorer.method], *["max-softmax", "entropy"] * bool(setup.given))
+            judge = Judge(scorer.catalogue.model, scorer.scores(*names))
             for kind, amounts in CORRUPTIONS.items():
-                right, scores = _under_damage(judge, test, kind)
+                right, scores = _under_damage(judge, scorer.test, kind)
                 for name, values in scores.items():
-                    key = {"seed": seed, "model": method, "score": name, "corruption": kind}
+                    key = {
+                        "seed": seed,
+                        "model": scorer.name,
+                        "score": (scorer.prefix or "") + name,
+                        "corruption": kind,
+                    }
                     levels += [
                         key | {"level": level, "accuracy": right[step].mean(), "auroc": auroc(values[step], values[0])}
                         for step, level in enumerate(amounts)
                     ]
                     following.append(key | {"rank_correlation": _mean_rank_correlation(values)})
-                if method == "cusp" and seed == setup.seeds[0]:
+                if scorer.method == "cusp" and seed == setup.seeds[0] and scorer.test.shape == test.shape:
                     strip = torch.from_numpy(gallery[f"{kind}/images"]).to(setup.runtime.device)
                     drawn = judge.model.judged(strip, lambda output: torch.as_tensor(output.surrogate).sigmoid())
                     gallery[f"{kind}/surrogates"] = torch.cat(drawn).cpu().numpy()

@@ -1,7 +1,7 @@
 """Does any method leave fewer images wrong and unflagged than adversarial training with max-softmax?"""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from robust_cusp.evaluation.preparation.subjects import Candidate
 from robust_cusp.evaluation.results import Study, Sweep
 from robust_cusp.evaluation.settings import SweepSettings
 from robust_cusp.models.loading.loaded import LoadedModel
+from robust_cusp.models.networks.network import Network
 from robust_cusp.models.networks.recipe import Recipe
 from robust_cusp.studies.setup import Setup, over_seeds
 from robust_cusp.threats.registry import DEFAULT_THREAT, THREATS
@@ -44,14 +45,14 @@ def run(setup: Setup) -> Study:
     for seed in setup.seeds:
         candidates = [
             Candidate(
-                LoadedModel.from_network(f"{method} {variant}", method, saved.network),
+                LoadedModel.from_network(f"{method} {variant}", method, cast(Network, scorer.catalogue.model.module)),
                 dataset,
                 setup.data,
                 just_trained=True,
             )
             for method in setup.methods
             for variant, changes in variants.items()
-            for saved in [setup.model(method, seed, None, variant, **changes).saved]
+            for scorer in [setup.model(method, seed, None, variant, **changes)]
         ]
         sweeps.append(Evaluation(candidates, settings, setup.runtime.for_seed(seed)).run())
     table = pd.concat([_measures(sweep).assign(seed=seed) for seed, sweep in zip(setup.seeds, sweeps, strict=True)])

@@ -1,7 +1,8 @@
 """Does uncertainty tell unfamiliar images from familiar ones?"""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -12,9 +13,7 @@ from sklearn.preprocessing import StandardScaler
 
 from robust_cusp.data.damage import keep_classes
 from robust_cusp.data.partition import Partition
-from robust_cusp.data.pictures import preprocessed
-from robust_cusp.data.preprocessing import Preprocessing
-from robust_cusp.data.split import Dataset, Split
+from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError
 from robust_cusp.evaluation.metrics import auroc
 from robust_cusp.evaluation.results import Study
@@ -26,39 +25,50 @@ COMPARED = (
     "max-softmax", "functional", "entropy", "geometrical", "odin", "distance", "covariance", "pca", "distillation",
     "certificates", "random",
 )  # fmt: skip
+SCORES = {"baseline": COMPARED, "cusp": ("cusp-mse", "cusp-bce"), "dirichlet": ("dirichlet-tcp",)}
 HELD_OUT = 5
 
 
 def run(setup: Setup) -> Study:
-    rows, held_out = [], {}
+    rows, held_out = [], dict[str, list[str]]()
     for seed in setup.seeds:
-        data, familiar, unfamiliar = _other_data(setup, setup.other) if setup.other else _held_out_classes(setup, seed)
-        if not setup.other:
-            held_out[str(seed)] = [unfamiliar.class_names[label] for label in np.unique(unfamiliar.labels)]
-        for method in setup.methods:
-            names = {"baseline": COMPARED, "cusp": ("cusp-mse", "cusp-bce"), "dirichlet": ("dirichlet-tcp",)}[method]
-            for family in (setup.options.patterns or FAMILIES) if method == "cusp" else [""]:
-                changes: dict[str, Any] = {"patterns": family} if family else {}
-                scorer = setup.model(method, seed, data, family, **changes)
-                scores = scorer.scores(*names)
-                (predictions, inside), (_, outside) = (scorer.read(split, **scores) for split in (familiar, unfamiliar))
-                found = {name: auroc(outside[name], inside[name]) for name in names}
-                if method == "baseline":
-                    found["oracle"] = _oracle(scorer, familiar, unfamiliar)
-                key = {"seed": seed, "model": method, "patterns": family or "none"}
-                accuracy = (predictions == familiar.labels).mean()
-                rows += [key | {"score": name, "auroc": value, "accuracy": accuracy} for name, value in found.items()]
+        for family, scorer in _scorers(setup, seed, held_out):
+            familiar, unfamiliar = (
+                scorer.test,
+                cast(Split, scorer.other).stratified(setup.samples if setup.other else None, setup.seeds[0]),
+            )
+            names = SCORES[scorer.method]
+            if setup.given:
+                names = tuple(dict.fromkeys([*COMPARED, *names]))
+            scores = scorer.scores(
+                *(name for name in names if name != "odin" or scorer.catalogue.model.access == "weights")
+            )
+            (predictions, inside), (_, outside) = (scorer.read(split, **scores) for split in (familiar, unfamiliar))
+            found = {name: auroc(outside[name], inside[name]) for name in scores}
+            if "entropy" in found:
+                found["oracle"] = _oracle(scorer, familiar, unfamiliar)
+            key = {"seed": seed, "model": scorer.name, "patterns": family or "none"}
+            accuracy = (predictions == familiar.labels).mean()
+            rows += [key | {"score": name, "auroc": value, "accuracy": accuracy} for name, value in found.items()]
     table = pd.DataFrame(rows)
     record = setup.record(held_out_classes=held_out, other_data=setup.other and setup.other.name)
     return Study(record, {"ood": over_seeds(table, ["model", "patterns", "score"]), "ood_by_seed": table})
 
 
-def in_shape(other: Dataset, shape: tuple[int, int, int]) -> Dataset:
-    return replace(other, test=preprocessed(other.test, Preprocessing(shape[1:], channels=shape[0]))[0])
-
-
-def _other_data(setup: Setup, other: Dataset) -> tuple[Partition, Split, Split]:
-    return setup.data, setup.test, other.test.stratified(setup.samples, setup.seeds[0])
+def _scorers(setup: Setup, seed: int, held_out: dict[str, list[str]]) -> Iterator[tuple[str, Scorer]]:
+    """Each after its family of patterns. The classes that this seed holds out are noted in `held_out`."""
+    if setup.given:
+        yield from (("", scorer) for scorer in setup.given)
+        return
+    if setup.other:
+        data, familiar, unfamiliar = setup.data, setup.test, setup.other.test
+    else:
+        data, familiar, unfamiliar = _held_out_classes(setup, seed)
+        held_out[str(seed)] = [unfamiliar.class_names[label] for label in np.unique(unfamiliar.labels)]
+    for method in setup.methods:
+        for family in (setup.options.patterns or FAMILIES) if method == "cusp" else [""]:
+            changes: dict[str, Any] = {"patterns": family} if family else {}
+            yield family, replace(setup.model(method, seed, data, family, **changes), test=familiar, other=unfamiliar)
 
 
 def _held_out_classes(setup: Setup, seed: int) -> tuple[Partition, Split, Split]:
@@ -77,7 +87,9 @@ def _held_out_classes(setup: Setup, seed: int) -> tuple[Partition, Split, Split]
 def _oracle(scorer: Scorer, familiar: Split, unfamiliar: Split) -> float:
     """A classifier that is told which images are which; each image is scored by the fold that left it out."""
     outputs = (outputs_of(scorer.catalogue.model, split) for split in (familiar, unfamiliar))
-    features = np.concatenate([output.features.cpu().numpy() for output in outputs if output.features is not None])
+    features = np.concatenate(
+        [(one.logits.clamp_min(-1e4) if one.features is None else one.features).cpu().numpy() for one in outputs]
+    )
     is_new = np.arange(len(features)) >= len(familiar)
     if min(len(familiar), len(unfamiliar)) < 2:
         return np.nan

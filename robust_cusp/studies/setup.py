@@ -1,6 +1,6 @@
 """What the experiments share: their settings, their models, and tables over seeds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from robust_cusp.evaluation.preparation.subjects import scored
 from robust_cusp.evaluation.records import StudyRecord
 from robust_cusp.models.model import Model
 from robust_cusp.models.networks.recipe import METHODS, Recipe
+from robust_cusp.models.networks.record import TrainingRecord
 from robust_cusp.models.networks.saving import SavedModel
 from robust_cusp.models.output import Score
 from robust_cusp.runtime.context import Runtime
@@ -31,8 +32,16 @@ from robust_cusp.scores.catalogue import Catalogue
 class Scorer:
     """A trained model, with every score that it can have."""
 
-    saved: SavedModel
+    name: str
+    method: str
+    """For a model of the user's, that whose scores it has."""
     catalogue: Catalogue
+    test: Split
+    training: TrainingRecord | None
+    other: Split | None = None
+    """What --other names, in the shape of the test images."""
+    prefix: str | None = None
+    """For a model of the user's, what tells its scores from the other models'."""
 
     def read(self, split: Split, *names: str, **own: Score) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Predictions and scores."""
@@ -45,16 +54,22 @@ class Scorer:
 @dataclass(frozen=True)
 class Setup:
     dataset: Dataset
-    data: Partition
+    partitioned: Partition | None
+    """None if the models are given, and not trained."""
     recipe: Recipe
     train: Callable[[Recipe, Partition, str], SavedModel]
     runtime: Runtime
     options: Options
     samples: int | None = None
     other: Dataset | None = None
-    """What --other names, in the shape of the test images."""
+    given: Sequence[Scorer] = ()
     failed_trainings: dict[str, str] = field(default_factory=dict)
     """Filled as models are trained: what shows that each of these stayed near chance."""
+
+    @property
+    def data(self) -> Partition:
+        assert self.partitioned is not None
+        return self.partitioned
 
     @property
     def methods(self) -> tuple[str, ...]:
@@ -71,7 +86,7 @@ class Setup:
         return StudyRecord(
             kind="experiment",
             experiment=name,
-            settings={"methods": self.methods, **training}
+            settings=({} if self.given else {"methods": self.methods, **training})
             | self.options.given(*EXPERIMENT_OPTIONS[name], "patterns", "norm"),
             failed_trainings=self.failed_trainings,
             seeds={"training": list(self.seeds)},
@@ -82,7 +97,11 @@ class Setup:
 
     @property
     def test(self) -> Split:
-        return self.data.test.stratified(self.samples, self.seeds[0])
+        return self.given[0].test if self.given else self.data.test.stratified(self.samples, self.seeds[0])
+
+    def scorers(self, seed: int, changes: Callable[[str], dict[str, Any]] = lambda method: {}) -> Iterable[Scorer]:
+        """The user's models, or else one of each method."""
+        return self.given or (self.model(method, seed, **changes(method)) for method in self.methods)
 
     def model(
         self,
@@ -102,7 +121,8 @@ class Setup:
         model = Model.of(saved.network, self.runtime.device, self.runtime.batch_size)
         with torch.no_grad():
             sample = model(first_images(data.validation, self.runtime.device))
-        return Scorer(saved, Catalogue(model, sample, data.train, data.validation, seed))
+        catalogue = Catalogue(model, sample, data.train, data.validation, seed)
+        return Scorer(method, method, catalogue, self.test, saved.training)
 
 
 def as_uncertainty(name: str, values: np.ndarray) -> np.ndarray:

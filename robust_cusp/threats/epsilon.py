@@ -81,8 +81,8 @@ def _check_count(count: float, text: str) -> None:
         )
 
 
-def format_eps(eps: float) -> str:
+def format_eps(eps: float, digits: int = 3) -> str:
     levels = eps * 255
     if abs(levels - round(levels, 2)) < 1e-9 and round(eps, 4) != eps:
         return f"{levels:g}/255"
-    return f"{eps:.3g}"
+    return f"{eps:.{digits}g}"

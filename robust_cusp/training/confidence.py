@@ -6,12 +6,12 @@ from functools import partial
 from itertools import chain
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robust_cusp.data.split import Split
 from robust_cusp.models.model import Model
 from robust_cusp.models.networks.heads import ConfidenceNetwork
-from robust_cusp.models.networks.network import Network
+from robust_cusp.models.networks.network import is_built_in
 from robust_cusp.models.networks.recipe import Recipe
 from robust_cusp.models.output import Score
 from robust_cusp.runtime.devices import mixed_precision, private_randomness
@@ -35,7 +35,7 @@ class Examples:
         return int((self.logits.argmax(dim=1) != self.labels).sum())
 
 
-def augmented_examples(network: Network, data: ResidentData, recipe: Recipe) -> Examples:
+def augmented_examples(network: nn.Module, data: ResidentData, recipe: Recipe) -> Examples:
     """A classifier makes few errors on the images it learnt, so they are shifted further until it makes enough."""
     batches = chain.from_iterable(
         data.epoch(256, recipe.shift + extra, recipe.flip, derived_seed("confidence", recipe.seed, extra))
@@ -43,7 +43,7 @@ def augmented_examples(network: Network, data: ResidentData, recipe: Recipe) -> 
     )
     parts, errors = [], 0
     for images, labels in batches:
-        with torch.no_grad(), mixed_precision(data.device):
+        with torch.no_grad(), mixed_precision(data.device, is_built_in(network)):
             output = network(images)
         parts.append((output.features, output.logits, labels))
         if (errors := errors + int((output.prediction != labels).sum())) >= _ENOUGH_ERRORS:
@@ -70,7 +70,6 @@ def plain_confidence(model: Model, train: Split, recipe: Recipe) -> tuple[Score,
     Returns the score, and the number of errors that it was trained on.
     """
     network, device = model.module, model.device
-    assert isinstance(network, Network)
     examples = augmented_examples(network, ResidentData(train, device), recipe)
     with private_randomness(recipe.seed, device):
         confidence = ConfidenceNetwork(examples.features.shape[1], examples.logits.shape[1]).to(device)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from robust_cusp.errors import InputError
-from robust_cusp.models.networks.network import Network
+from robust_cusp.models.networks.network import Network, is_built_in
 from robust_cusp.models.networks.recipe import Recipe
 from robust_cusp.models.views.convolutions import use_winograd
 from robust_cusp.runtime.cuda_graphs import Graphed, is_capturing
-from robust_cusp.runtime.devices import is_out_of_memory, mixed_precision
+from robust_cusp.runtime.devices import is_out_of_memory, mixed_precision, private_randomness
 from robust_cusp.runtime.processes import SOLO, ProcessGroup
 from robust_cusp.runtime.progress import Advance, unwatched
 from robust_cusp.runtime.storage import derived_seed
-from robust_cusp.training.adversarial import perturb
+from robust_cusp.training.adversarial import Adversary
+from robust_cusp.training.arithmetic import settle_arithmetic
 from robust_cusp.training.batches import ResidentData, shrunk
 from robust_cusp.training.methods import dissolved_loss, method_loss, regulariser_at
 from robust_cusp.training.muon import Muon
@@ -37,19 +38,24 @@ _FULL_SIZE_STEPS = 500
 class Trainer:
     """Trains an epoch at a time, so that its state can be stored in between."""
 
-    network: Network
+    network: nn.Module
+    """From pixels to an `Output`."""
     data: ResidentData
     recipe: Recipe
     group: ProcessGroup = SOLO
+    adversary: Adversary = field(default_factory=Adversary)
     epochs_done: int = 0
     parts: int = 1
     """How many passes a batch takes."""
 
     def __post_init__(self) -> None:
         self.device = self.data.device
-        self.network.to(self.device).to(memory_format=torch.channels_last)
-        use_winograd(self.network)
-        if self.network.confidence is not None:
+        self.is_built_in = self.bf16 = is_built_in(self.network.to(self.device))
+        if self.is_built_in:
+            use_winograd(self.network.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+        else:
+            self.bf16 = settle_arithmetic(self.network, self.data.images[:_SMALLEST_PART].to(self.device))
+        if isinstance(self.network, Network) and self.network.confidence is not None:
             self.network.confidence.requires_grad_(False)
         self.weights = [weight for weight in self.network.parameters() if weight.requires_grad]
         self.optimisers = self._optimisers()
@@ -60,21 +66,21 @@ class Trainer:
         self.step: Callable[..., None] = self._step
         if self.group.size > 1:
             self._rehearse()
-            self.forward = DistributedDataParallel(self.network)
-        elif self.device.type == "cuda" and not self.recipe.adversarial_eps:
+            self.forward = DistributedDataParallel(self.network, find_unused_parameters=not self.is_built_in)
+        elif self.device.type == "cuda" and self.is_built_in and not self.recipe.adversarial_eps:
             self.step = Graphed(self._step, self.device)
 
     def _optimisers(self) -> list[torch.optim.Optimizer]:
-        """Muon takes the convolutions after the first, if batch norm makes up for its steps' fixed size."""
-        layers, decay = list(self.network.backbone.modules()), self.recipe.weight_decay
+        """Muon takes our convolutions after the first, if batch norm makes up for its steps' fixed size."""
+        layers, decay = list(self.network.modules()) * self.is_built_in, self.recipe.weight_decay
         kernels = [layer.weight for layer in layers if isinstance(layer, nn.Conv2d)][1:]
         kernels *= any(isinstance(layer, nn.BatchNorm2d) for layer in layers)
         others = [weight for weight in self.weights if not any(weight is kernel for kernel in kernels)]
         groups: list[dict[str, Any]] = [
             {"params": [weight for weight in others if weight.ndim > 1], "weight_decay": decay},
-            {"params": [weight for weight in others if weight.ndim == 1], "weight_decay": 0.0},
+            {"params": [weight for weight in others if weight.ndim <= 1], "weight_decay": 0.0},
         ]
-        adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+        adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=self.is_built_in or None)
         return [adam, Muon(kernels, _MUON_DECAY * decay)] if kernels else [adam]
 
     def _rehearse(self) -> None:
@@ -108,16 +114,17 @@ class Trainer:
         seed = derived_seed("epoch", recipe.seed, self.epochs_done)
         self.generator.manual_seed(seed + self.group.rank)
         share = slice(self.group.rank, None, self.group.size)
-        for step, (images, labels) in enumerate(self.data.epoch(self.batch_size, recipe.shift, recipe.flip, seed)):
-            progress = (self.epochs_done + (step + 0.5) / self.steps_per_epoch) / recipe.epochs
-            images = shrunk(images[share], self._scale(progress))
-            rate = recipe.learning_rate * min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
-            self.step(images, labels[share], progress, rate, regulariser_at(recipe, progress))
-            advance(1 / self.steps_per_epoch)
+        with private_randomness(seed + self.group.rank, self.device):  # for dropout
+            for step, (images, labels) in enumerate(self.data.epoch(self.batch_size, recipe.shift, recipe.flip, seed)):
+                progress = (self.epochs_done + (step + 0.5) / self.steps_per_epoch) / recipe.epochs
+                images = shrunk(images[share], self._scale(progress))
+                rate = recipe.learning_rate * min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
+                self.step(images, labels[share], progress, rate, regulariser_at(recipe, progress))
+                advance(1 / self.steps_per_epoch)
         self.network.eval()
         self.epochs_done += 1
         if not all(weight.isfinite().all() for weight in self.weights):
-            raise InputError(f"Training {recipe.method} diverged in epoch {self.epochs_done}. Lower --learning-rate.")
+            raise InputError(f"Training diverged in epoch {self.epochs_done}. Lower --learning-rate.")
 
     def _step(self, images: Tensor, labels: Tensor, progress: float, rate: float, regulariser: float | None) -> None:
         self._take_gradients(images, labels, progress, regulariser)
@@ -166,16 +173,23 @@ class Trainer:
         # Dissolving needs clean images beside the attacked ones, or nothing would be left to learn.
         clean = len(labels) // 2 if recipe.dissolve else 0
         if recipe.adversarial_eps:
-            attacked, used = perturb(
-                self.network.eval(), images[clean:], labels[clean:], recipe, progress, self.generator
+            self.network.eval()
+            attacked, used = self.adversary.perturb(
+                self._logits, images[clean:], labels[clean:], recipe, progress, self.generator
             )
-            images = torch.cat([images[:clean], attacked])
+            images = torch.cat([images if self.adversary.trades_weight else images[:clean], attacked])
         if not self.network.training:
             self.network.train()
-        with mixed_precision(self.device):
+        with mixed_precision(self.device, self.bf16):
             output = self.forward(images)
+        if self.adversary.trades_weight:
+            return self.adversary.trades_loss(output.ranking[: len(labels)], output.ranking[len(labels) :], labels)
         if not recipe.dissolve:
             return method_loss(recipe, output, labels, regulariser)
         on_clean = method_loss(recipe, output.map(lambda rows: rows[:clean]), labels[:clean], regulariser)
         kept = (1 - used).clamp_min(0) ** DISSOLVE_POWER
         return (on_clean + dissolved_loss(output.map(lambda rows: rows[clean:]), labels[clean:], kept)) / 2
+
+    def _logits(self, images: Tensor) -> Tensor:
+        with mixed_precision(self.device, self.bf16):
+            return self.network(images).ranking

@@ -10,7 +10,9 @@ from robust_cusp.models.networks.backbones import PreActResNet18
 from robust_cusp.models.networks.network import Architecture, Network
 from robust_cusp.models.networks.patterns import make_patterns
 from robust_cusp.models.networks.recipe import Recipe
+from robust_cusp.models.networks.saving import weights_hash
 from robust_cusp.runtime.devices import private_randomness
+from robust_cusp.runtime.storage import digest_of
 
 _WHITENED_VALUES = 500_000
 _SMALLEST_SIDE = 5
@@ -27,7 +29,7 @@ def initial_network(recipe: Recipe, train: Split) -> Network:
         recipe.method, recipe.backbone, recipe.width, train.shape, train.class_names, pattern_shape
     )
     with private_randomness(recipe.seed, torch.device("cpu")):
-        network = Network(architecture)
+        network = Network(architecture, recipe.pretrained)
     if patterns is not None:
         network.head.get_buffer("patterns").copy_(patterns)
     pixels = torch.from_numpy(next(train.stratified(1000, seed=0).chunks()).images())
@@ -36,6 +38,13 @@ def initial_network(recipe: Recipe, train: Split) -> Network:
     if isinstance(network.backbone, PreActResNet18):
         _whiten(network.backbone.stem, network.normalise(pixels[:: 1 + pixels.numel() // _WHITENED_VALUES]))
     return network
+
+
+def backbone_fingerprint(network: Network, train: Split) -> str:
+    """Of an untrained network on the user's backbone: its weights, and what its code makes of an image."""
+    with torch.no_grad():
+        features = network(torch.from_numpy(train[:1].images())).features
+    return digest_of([weights_hash(network.backbone), features.bfloat16().tolist()])
 
 
 def _whiten(stem: nn.Conv2d, images: Tensor) -> None:

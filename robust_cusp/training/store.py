@@ -1,12 +1,12 @@
 """Trained models, cached by their recipe and data. An interrupted training goes on from its last epoch."""
 
-import io
 import shutil
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from filelock import FileLock
 from robust_cusp.data.partition import Partition
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.models.model import Model
-from robust_cusp.models.networks.network import Network
+from robust_cusp.models.networks.network import Network, is_built_in
 from robust_cusp.models.networks.recipe import Recipe
 from robust_cusp.models.networks.record import TrainingRecord
 from robust_cusp.models.networks.saving import SavedModel, load_model, save_model, weights_hash
@@ -27,11 +27,11 @@ from robust_cusp.scores.catalogue import outputs_of
 from robust_cusp.training.batches import ResidentData
 from robust_cusp.training.confidence import augmented_examples, fit_confidence
 from robust_cusp.training.loop import Trainer
-from robust_cusp.training.start import initial_network
+from robust_cusp.training.resuming import remaining_epochs
+from robust_cusp.training.start import backbone_fingerprint, initial_network
 
 TRAINING_VERSION = 2
 """Raise this when a change gives other weights for the same recipe, beyond rounding, or old ones will be reused."""
-_SECONDS_BETWEEN_GPU_CHECKPOINTS = 20
 _SHOWN_CLASSES = 10
 
 
@@ -47,10 +47,13 @@ class ModelStore:
         arithmetic = [self.device.type, has_native_bf16(self.device), self.group.size]
         head = weights_hash(network.head)  # with the patterns, which may come from files
         inputs = [data.train.fingerprint, data.validation.fingerprint, data.train.class_names, head]
-        key = digest_of([TRAINING_VERSION, asdict(recipe), data.origin, inputs, arithmetic])[:24]
+        if not is_built_in(network):
+            inputs.append(backbone_fingerprint(network, data.train))
+        settings = {name: value for name, value in asdict(recipe).items() if name != "pretrained"}  # which that shows
+        key = digest_of([TRAINING_VERSION, settings, data.origin, inputs, arithmetic])[:24]
         folder = cache_folder() / "models" / f"{recipe.method}-{key}"
         with self._turn_at(folder):
-            if saved := self.group.from_main(lambda: _cached(folder)):
+            if saved := self._from_main(lambda: _cached(folder), network):
                 return saved
             checkpoint = folder.with_suffix(".checkpoint")
             with true_float32(self.device):
@@ -59,7 +62,18 @@ class ModelStore:
                 save_model(trained, folder)
                 checkpoint.unlink(missing_ok=True)
             # Reading it back makes a first run the same as every later one.
-            return self.group.from_main(lambda: load_model(folder))
+            return cast(SavedModel, self._from_main(lambda: load_model(folder, trusted=True), network))
+
+    def _from_main(self, read: Callable[[], SavedModel | None], network: Network) -> SavedModel | None:
+        """The other processes get its contents, since a network on the user's backbone may not survive pickling."""
+        saved = read() if self.group.is_main else None
+        contents = self.group.from_main(lambda: saved and (saved.network.state_dict(), saved.training, saved.history))
+        if self.group.is_main or not contents:
+            return saved
+        network = Network(network.architecture)
+        network.load_state_dict(contents[0])
+        network.record = contents[1]
+        return SavedModel(network, contents[2])
 
     @contextmanager
     def _turn_at(self, folder: Path) -> Iterator[None]:
@@ -86,25 +100,14 @@ class ModelStore:
     def _train(self, network: Network, recipe: Recipe, data: Partition, checkpoint: Path, title: str) -> SavedModel:
         resident = ResidentData(data.train, self.device)
         trainer = Trainer(network, resident, recipe, self.group)
-        history: list[torch.Tensor] = []
-        if content := self.group.from_main(lambda: read_sealed(checkpoint)):
-            state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-            trainer.restore(state)
-            history = state["history"]
-        advance = self.progress(f"Training {title}", recipe.epochs - trainer.epochs_done)
+        kept: dict[str, list[torch.Tensor]] = {"history": []}
         shown = data.validation[np.unique(data.validation.labels, return_index=True)[1][:_SHOWN_CLASSES]]
-        stored_at = time.monotonic()
-        while trainer.epochs_done < recipe.epochs:
-            trainer.train_epoch(advance)
+        load, store = partial(read_sealed, checkpoint), partial(write_sealed, checkpoint)
+        for _ in remaining_epochs(trainer, kept, load, store, self.progress, f"Training {title}"):
             if recipe.method == "cusp":
                 with torch.no_grad():
-                    history.append(network(torch.from_numpy(shown.images()).to(self.device)).surrogate.sigmoid().cpu())
-            # On a GPU an epoch can take less time than storing it.
-            due = self.device.type == "cpu" or time.monotonic() - stored_at > _SECONDS_BETWEEN_GPU_CHECKPOINTS
-            if due and self.group.is_main:
-                torch.save(trainer.state() | {"history": history}, buffer := io.BytesIO())
-                write_sealed(checkpoint, buffer.getvalue())
-                stored_at = time.monotonic()
+                    surrogates = network(torch.from_numpy(shown.images()).to(self.device)).surrogate
+                kept["history"].append(surrogates.sigmoid().cpu())
 
         errors = None
         if network.confidence is not None and self.group.is_main:
@@ -124,7 +127,7 @@ class ModelStore:
             batch_parts=trainer.parts,
             confidence_errors=errors,
         )
-        return SavedModel(network, torch.stack(history) if history else None)
+        return SavedModel(network, torch.stack(kept["history"]) if kept["history"] else None)
 
 
 def _without_unused_patterns(recipe: Recipe) -> Recipe:
@@ -135,7 +138,7 @@ def _without_unused_patterns(recipe: Recipe) -> Recipe:
 
 def _cached(folder: Path) -> SavedModel | None:
     try:
-        return load_model(folder)
+        return load_model(folder, trusted=True)
     except InputError:  # absent or damaged: train it again
         shutil.rmtree(folder, ignore_errors=True)
         return None

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from robust_cusp.scores.names import SCORES
+
 NOTABLE_SHARE = 0.02
 """The share of images on which a sweep must show a weakness before a self-check fails."""
 FEWEST_FOR_A_THRESHOLD = 19
@@ -34,6 +36,7 @@ def _masking(title: str, advice: str = _UNMASK) -> Kind:
 # The most telling first: reports give the first uncured failure as the cause.
 KINDS = {
     "no-attack": Kind("An attack was allowed", advice="Repeat the run with an --eps above 0."),
+    "weak-attacks": Kind("An attack that converges ran", advice="Repeat both runs with review."),
     "at-chance": Kind("Training got well above chance", advice="Train for more --epochs, or at another rate."),
     "undeclared-access": Kind(
         "The attacker's access was declared",
@@ -110,6 +113,11 @@ class Check:
     @property
     def kind(self) -> Kind:
         return KINDS[self.id]
+
+    @property
+    def advice(self) -> str:
+        """Empty where it would be to rewrite one of our scores."""
+        return "" if self.score in SCORES and self.id.endswith("gradient") else self.kind.advice
 
     @property
     def in_doubt(self) -> bool:

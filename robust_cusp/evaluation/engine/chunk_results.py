@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, ConfigDict
 
+from robust_cusp.evaluation.examples import joined_examples
 from robust_cusp.evaluation.records import Evidence
 from robust_cusp.evaluation.saved_images import Segment
 from robust_cusp.runtime.context import pack, unpack
@@ -39,7 +40,8 @@ class ChunkResult:
             notes.evidence += part.evidence
             notes.errors += part.errors
             notes.segments += part.segments
-        return cls(pd.concat([result.samples for result in results], ignore_index=True), results[0].gallery, notes)
+        gallery = results[0].gallery | joined_examples(result.gallery for result in results)
+        return cls(pd.concat([result.samples for result in results], ignore_index=True), gallery, notes)
 
 
 def results_to_bytes(results: Sequence[ChunkResult]) -> bytes:

@@ -4,8 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robust_cusp.attacks.breaks import BreakRecord
 from robust_cusp.attacks.judge import Judgement
 from robust_cusp.attacks.registry import ADAPTIVE, CLEAN, WORST_CASE
+from robust_cusp.evaluation.examples import EXAMPLES, telling_rows
 from robust_cusp.evaluation.preparation.subjects import Subject
 
 SHOWN_IMAGES = 4
@@ -40,3 +42,19 @@ def gallery_entry(
         assert output.surrogate is not None and output.patterns is not None
         entry |= {"surrogates": output.surrogate.sigmoid(), "patterns": output.patterns[judgement.prediction]}
     return {f"{attack}/{name}": values.cpu().numpy() for name, values in entry.items()}
+
+
+def broken_examples(breaks: BreakRecord, epsilons: tuple[float, ...], positions: np.ndarray) -> dict[str, np.ndarray]:
+    broken = ((breaks.level < len(epsilons)) & ~breaks.clean.wrong).nonzero()[:, 0]
+    sizes = np.array(epsilons)[breaks.level[broken].cpu().numpy()]
+    picked = telling_rows(breaks.labels[broken].cpu().numpy(), sizes)
+    rows = broken[picked]
+    on_device = {
+        "clean": breaks.clean.images[rows].half(),
+        "images": breaks.best.images[rows].half(),
+        "labels": breaks.labels[rows],
+        "predictions": breaks.best.prediction[rows],
+    }
+    entry = {name: values.cpu().numpy() for name, values in on_device.items()}
+    entry |= {"eps": sizes[picked], "index": positions[rows.cpu().numpy()]}
+    return {f"{EXAMPLES}/{name}": values for name, values in entry.items()}

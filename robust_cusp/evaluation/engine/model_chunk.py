@@ -23,7 +23,7 @@ from robust_cusp.attacks.worst_case.eight_bit import round_breaks
 from robust_cusp.attacks.worst_case.search import worst_case
 from robust_cusp.evaluation.engine.chunk_results import ChunkResult, Notes
 from robust_cusp.evaluation.engine.evidence import verified_evidence
-from robust_cusp.evaluation.engine.gallery import gallery_entry, shown_cells, shown_rows
+from robust_cusp.evaluation.engine.gallery import broken_examples, gallery_entry, shown_cells, shown_rows
 from robust_cusp.evaluation.engine.outside import search_from_outside
 from robust_cusp.evaluation.engine.planning import Plan
 from robust_cusp.evaluation.engine.single_attacks import SingleAttacks
@@ -192,6 +192,10 @@ class ModelChunk:
             self.counts.update(counts)
         for adaptive in self.adaptives:
             self.counts.update({f"{adaptive.detector.name} {name}": count for name, count in adaptive.counts.items()})
+        # A page holds 8-bit pictures, which no change below one level survives.
+        as_files = EIGHT_BIT in self.break_records and self.settings.eps[-1] >= 1 / 255
+        shown = self.break_records[EIGHT_BIT] if as_files else self.breaks
+        self.gallery |= broken_examples(shown, self.settings.eps, self.split.positions)
         return ChunkResult(pd.concat(self.frames, ignore_index=True), self.gallery, self.notes)
 
     def _audit(self, closest: Tensor, levels: Tensor, most: int) -> None:

@@ -14,6 +14,7 @@ import torch
 
 from robust_cusp.attacks.checks.kinds import Check, settled
 from robust_cusp.attacks.registry import ATTACKS, CLEAN, EIGHT_BIT, TRANSFER, WORST_CASE, Attack
+from robust_cusp.data.pictures import source_files
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError
 from robust_cusp.evaluation.engine.behaviour import Tryouts, changed_behaviour, take_probes
@@ -68,6 +69,9 @@ class Evaluation:
             passes={way: sum(model.counts[way] for model in models) for way in _WAYS},
         )
         samples = pd.concat(map(_in_order, plans, (result.samples for result in results)), ignore_index=True)
+        used = dataset.test.stratified(settings.samples, settings.seed)
+        files = pd.Series(source_files(used, dataset.name), used.positions, "string")
+        samples["source_file"] = samples["index"].map(files).where(samples["attack"] == CLEAN)
         gallery = {f"{n}/{key}": array for n, result in enumerate(results) for key, array in result.gallery.items()}
         evidence = [row for result in results for row in result.notes.evidence]
         return Sweep(record, samples, gallery, evidence, unpack(probes), saved)

@@ -14,6 +14,7 @@ from robust_cusp.attacks.checks.kinds import FEWEST_FOR_A_THRESHOLD, Check, few_
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.registry import ADAPTIVE
 from robust_cusp.data.partition import Partition, hold_out
+from robust_cusp.data.pictures import preprocessed
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError
 from robust_cusp.evaluation.metrics import FALSE_ALARM_RATE, alarm_threshold, share
@@ -180,8 +181,20 @@ def prepare(
         ce_tcp_errors=ce_tcp_errors,
         checks=checks,
         access=model.access,
+        surrogates=[one.source for one in candidate.surrogates],
     )
     return Subject(loaded.name, model, split, scores, predictions, clean_scores, thresholds, floors, record)
+
+
+def as_model_sees(split: Split, candidate: Candidate, subject: Subject) -> Split:
+    """Other images of the same data, preprocessed and labelled as the subject's are."""
+    loaded, own = candidate.loaded, subject.split
+    seen = preprocessed(split, replace(loaded.preprocessing, channels=own.shape[0]))[0]
+    if seen.shape != own.shape:
+        raise InputError(
+            f"{candidate.dataset.name} has images of shape {seen.shape} and {own.shape}. Give one size with --resize."
+        )
+    return preflight.with_model_classes(seen, candidate.dataset, loaded, len(own.class_names), candidate.classes_named)
 
 
 def _drops_out(module: nn.Module) -> bool:

@@ -1,11 +1,13 @@
 """What `--model` means. A new format is a function that gives a `LoadedModel`, and a line in `FORMATS`."""
 
+import copy
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
+from weakref import WeakSet
 
 from torch import nn
 
@@ -13,6 +15,7 @@ from robust_cusp.errors import InputError, first_line
 from robust_cusp.models.loading.callables import Service
 from robust_cusp.models.loading.checkpoints import is_torchscript
 from robust_cusp.models.loading.exported import load_exported, load_torchscript
+from robust_cusp.models.loading.hardened import with_history
 from robust_cusp.models.loading.hubs import load_from_hub
 from robust_cusp.models.loading.hugging_face import load_hugging_face
 from robust_cusp.models.loading.loaded import LoadedModel
@@ -21,6 +24,9 @@ from robust_cusp.models.loading.user_code import import_function
 from robust_cusp.models.loading.weights import Weights, load_weights, read_weights, weights_note
 from robust_cusp.models.networks.network import Network
 from robust_cusp.models.networks.saving import load_model
+
+_BUILT = WeakSet[nn.Module]()
+"""A factory may return the same object each time."""
 
 
 @dataclass(frozen=True)
@@ -49,13 +55,19 @@ class Format:
     takes_weights: bool = False
     origin: Literal["ours", "hub", "user"] = "user"
     """Ours have their normalisation inside and know their training images. A hub's publish their normalisation."""
+    takes_other_weights: bool = False
+    """It brings its own, but those that `harden` writes can replace them."""
+
+    @property
+    def can_be_hardened(self) -> bool:
+        return self.takes_weights or self.takes_other_weights
 
 
 def _program(load: Callable[[Path, bool], nn.Module], source: Source) -> LoadedModel:
     module = load(source.path, source.trusted)
     with source.path.open("rb") as file:
         checksum = hashlib.file_digest(file, "sha256").hexdigest()
-    return LoadedModel(source.path.stem, source.spec, module, code_sha256=checksum)
+    return _with_weights(LoadedModel(source.path.stem, source.spec, module, code_sha256=checksum), source.weights)
 
 
 def _from_hub(source: Source) -> LoadedModel:
@@ -75,6 +87,9 @@ def _built(source: Source) -> LoadedModel:
             wanted = "for --weights" if weights else "or a function from images to scores or labels"
             raise InputError(f"{spec} returned a {type(module).__name__}. It must return a torch.nn.Module, {wanted}.")
         return LoadedModel(spec.rpartition(":")[2], spec, Service(module), code_sha256=code_hash, access="scores")
+    if weights and module in _BUILT:  # or they would replace the other model's
+        module = copy.deepcopy(module)
+    _BUILT.add(module)
     return _with_weights(LoadedModel(spec.rpartition(":")[2], spec, module, code_sha256=code_hash), weights)
 
 
@@ -83,11 +98,14 @@ def _with_weights(loaded: LoadedModel, weights: Weights | None) -> LoadedModel:
         return loaded
     notes = (*loaded.notes, *weights_note(weights, load_weights(loaded.module, weights)))
     loaded.module.train()  # so that eval() builds anew whatever it had cached from the former weights
-    return replace(loaded, name=weights.origin.stem, source=f"{loaded.source} with {weights.origin}", notes=notes)
+    loaded = replace(loaded, name=weights.origin.stem, source=f"{loaded.source} with {weights.origin}", notes=notes)
+    return with_history(loaded, weights.origin)
 
 
 def _saved(source: Source) -> LoadedModel:
-    return LoadedModel.from_network(source.path.resolve().name, source.spec, load_model(source.path).network)
+    return LoadedModel.from_network(
+        source.path.resolve().name, source.spec, load_model(source.path, source.trusted).network
+    )
 
 
 def _in_memory(source: Source) -> LoadedModel:
@@ -103,8 +121,9 @@ FORMATS = [
     Format(
         "a Hugging Face folder",
         lambda source: (source.path / "config.json").is_file(),
-        lambda source: load_hugging_face(str(source.path.resolve()), source.spec),
+        lambda source: _with_weights(load_hugging_face(str(source.path.resolve()), source.spec), source.weights),
         origin="hub",
+        takes_other_weights=True,
     ),
     Format("a saved model folder", lambda source: source.path.is_dir(), _saved, origin="ours"),
     Format(
@@ -117,12 +136,18 @@ FORMATS = [
         lambda source: source.path.suffix.lower() == ".onnx" and source.path.is_file(),
         lambda source: load_onnx(source.path),
     ),
-    Format("TorchScript", lambda source: is_torchscript(source.path), partial(_program, load_torchscript)),
+    Format(
+        "TorchScript",
+        lambda source: is_torchscript(source.path),
+        partial(_program, load_torchscript),
+        takes_other_weights=True,
+    ),
     Format(
         "hf:NAME",
         lambda source: source.spec.startswith("hf:"),
-        lambda source: load_hugging_face(source.spec.removeprefix("hf:"), source.spec),
+        lambda source: _with_weights(load_hugging_face(source.spec.removeprefix("hf:"), source.spec), source.weights),
         origin="hub",
+        takes_other_weights=True,
     ),
     Format("timm:NAME", lambda source: source.spec.startswith("timm:"), _from_hub, True, "hub"),
     Format("torchvision:NAME", lambda source: source.spec.startswith("torchvision:"), _from_hub, True, "hub"),

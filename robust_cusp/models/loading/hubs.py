@@ -3,7 +3,6 @@
 import math
 import re
 from dataclasses import replace
-from typing import Any
 
 from torch import nn
 
@@ -11,6 +10,7 @@ from robust_cusp.data.preprocessing import PaddedPreprocessing, Preprocessing
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.loading.weights import Weights
+from robust_cusp.models.networks.own_backbones import AS_PUBLISHED
 
 _AUXILIARY_HEAD = re.compile(r"(?<![^.])(aux[12]|AuxLogits)\.")
 _OLD_DENSENET_KEY = re.compile(r"(denselayer\d+\.(?:norm|relu|conv))\.([12]\.)")
@@ -72,10 +72,7 @@ def _from_torchvision(name: str, weights: Weights | None) -> HubModel:
     if weights is None:
         module, names = models.get_model(architecture, weights=published), tuple(published.meta["categories"])
     else:
-        # What torchvision's builders set when they are given their published weights.
-        settings: dict[str, Any] = {}
-        if architecture in ("googlenet", "inception_v3"):
-            settings = {"transform_input": True, "init_weights": False, "aux_logits": False}
+        if settings := AS_PUBLISHED.get(architecture, {}):
             notes = ("It is built with transform_input, as torchvision builds it for its own weights.",)
         elif architecture.startswith("vit_"):
             tokens, patch = _shape_of(weights, "encoder.pos_embedding"), int(architecture.rpartition("_")[2])

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -29,6 +30,8 @@ class LoadedModel:
     code_sha256: str | None = None
     training: TrainingRecord | None = None
     """Known only for models that we trained."""
+    trained_on: np.ndarray | None = None
+    """For hardened weights, the hashes of those images."""
     bgr: bool = False
     output: str | None = None
     notes: tuple[str, ...] = ()

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from robust_cusp.errors import InputError
 from robust_cusp.models.networks.backbones import build_backbone
 from robust_cusp.models.networks.heads import ConfidenceNetwork, CuspHead, LinearHead, Normalise, dirichlet_output
+from robust_cusp.models.networks.own_backbones import OwnBackbone
+from robust_cusp.models.networks.recipe import BACKBONES
 from robust_cusp.models.networks.record import TrainingRecord
 from robust_cusp.models.output import Output
 
@@ -26,13 +28,17 @@ class Architecture:
 class Network(nn.Module):
     """Takes pixels in [0, 1]. The methods differ in how the head is read, not in its weights, so they can be paired."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, pretrained: bool = False) -> None:
         super().__init__()
         self.architecture = architecture
         self.record: TrainingRecord | None = None
         channels, classes = architecture.image_shape[0], len(architecture.class_names)
         self.normalise = Normalise(torch.zeros(channels), torch.ones(channels))
-        self.backbone = build_backbone(architecture.backbone, channels, architecture.width)
+        self.backbone = (
+            build_backbone(architecture.backbone, channels, architecture.width)
+            if architecture.backbone in BACKBONES
+            else OwnBackbone(architecture.backbone, pretrained, architecture.image_shape, classes)
+        )
         try:
             with torch.no_grad():
                 features = self.backbone.eval()(torch.zeros(1, *architecture.image_shape)).shape[1]
@@ -62,3 +68,8 @@ class Network(nn.Module):
             return (
                 output if self.training else replace(output, confidence=self.confidence(output.features, output.logits))
             )
+
+
+def is_built_in(module: nn.Module) -> bool:
+    """Only for these is it known that any layout and precision suits them."""
+    return isinstance(module, Network) and module.architecture.backbone in BACKBONES

@@ -7,12 +7,16 @@ from robust_cusp.threats.registry import DEFAULT_THREAT
 
 METHODS = ("baseline", "cusp", "dirichlet")
 BACKBONES = ("preact-resnet18", "lenet", "vgg", "vgg-large")
+HUBS = ("timm:", "torchvision:")
+HARDENING_LOSSES = {"pgd": 0.0, "trades": 6.0}
+"""Each with the weight of TRADES' term. The first is the default."""
 
 
 @dataclass(frozen=True)
 class Recipe:
     method: str = "baseline"
     backbone: str = "preact-resnet18"
+    pretrained: bool = False
     width: int = 64
     epochs: int = 30
     seed: int = 0
@@ -42,3 +46,5 @@ SUITED: dict[str | None, dict[str, Any]] = {
     **dict.fromkeys(["cifar10", "cifar100", "cifar100-coarse"], _CIFAR),
 }
 """What each named data set, and the embedded sample, changes in the defaults."""
+HARDENING_EPOCHS = 5
+OWN_BACKBONE_RATE, PRETRAINED_RATE = 0.001, 0.0003

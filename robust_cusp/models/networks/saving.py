@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -12,11 +13,14 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from robust_cusp.errors import InputError, first_line
-from robust_cusp.models.networks.network import Architecture, Network
+from robust_cusp.models.networks.network import Architecture, Network, is_built_in
+from robust_cusp.models.networks.recipe import BACKBONES
 from robust_cusp.models.networks.record import TrainingRecord
 from robust_cusp.runtime.storage import atomically, with_tuples, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""2 added the user's backbones. The others are still saved as 1, which earlier releases open."""
+_FROM_A_HUB = re.compile(r"(timm|torchvision):[\w.-]+")
 
 
 @dataclass(frozen=True)
@@ -42,16 +46,23 @@ def weights_hash(module: nn.Module) -> str:
     return digest.hexdigest()
 
 
+def storable_state(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Copies, since safetensors takes no tied weights."""
+    state = module.state_dict()
+    for name in (name for name, value in state.items() if not isinstance(value, torch.Tensor) or value.is_quantized):
+        raise InputError(f"The model's {name} is no plain tensor, so it cannot be trained. Give the float network.")
+    return {name: value.cpu().clone(memory_format=torch.contiguous_format) for name, value in state.items()}
+
+
 def save_model(model: SavedModel, folder: Path) -> None:
     with atomically(folder) as draft:
         draft.mkdir(parents=True)
-        weights = {name: tensor.cpu().contiguous() for name, tensor in model.network.state_dict().items()}
         # Not save_file, which makes a file that only its owner can read.
-        (draft / "weights.safetensors").write_bytes(save(weights))
+        (draft / "weights.safetensors").write_bytes(save(storable_state(model.network)))
         if model.history is not None:
             (draft / "history.safetensors").write_bytes(save({"surrogates": model.history.contiguous()}))
         description = {
-            "format_version": FORMAT_VERSION,
+            "format_version": 1 if is_built_in(model.network) else FORMAT_VERSION,
             "architecture": asdict(model.network.architecture),
             "weights_sha256": weights_hash(model.network),
             "training": model.training.model_dump(),
@@ -59,12 +70,17 @@ def save_model(model: SavedModel, folder: Path) -> None:
         write_json(draft / "model.json", description)
 
 
-def load_model(folder: Path) -> SavedModel:
+def load_model(folder: Path, trusted: bool = False) -> SavedModel:
     try:
         description = json.loads((folder / "model.json").read_text(encoding="utf-8-sig"))
         if description["format_version"] > FORMAT_VERSION:
             raise InputError(f"{folder} was saved by a newer robust-cusp. Upgrade robust-cusp to open it.")
         architecture = Architecture(**with_tuples(description["architecture"]))
+        if not (trusted or architecture.backbone in BACKBONES or _FROM_A_HUB.fullmatch(architecture.backbone)):
+            raise InputError(
+                f"{folder} names {architecture.backbone} as its backbone, and opening it runs that code. If you trust "
+                "it, add --trust-model."
+            )
         with torch.random.fork_rng(devices=[]):
             network = Network(architecture)
         network.load_state_dict(load_file(folder / "weights.safetensors"))

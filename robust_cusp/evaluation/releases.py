@@ -1,0 +1,161 @@
+"""Two finished sweeps on the same images: what changed from the old to the new."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from robust_cusp.attacks.checks.kinds import Check
+from robust_cusp.attacks.registry import converges
+from robust_cusp.errors import InputError, unknown_name
+from robust_cusp.evaluation.intervals import Measure, lead
+from robust_cusp.evaluation.results import Sweep, with_interval
+from robust_cusp.evaluation.settings import Limits, each_limit
+from robust_cusp.evaluation.verdicts import Gate, Verdict, accuracy_doubts, counted_doubts, held_at
+from robust_cusp.threats.epsilon import format_eps
+
+
+def _breaks(sweep: Sweep, model: str) -> pd.DataFrame:
+    """A survivor breaks at infinity."""
+    return sweep.breaks[sweep.breaks["model"] == model].set_index("index").fillna({"breaking_eps": np.inf})
+
+
+def paired_curve(old: Sweep, old_model: str, new: Sweep, new_model: str) -> pd.DataFrame:
+    """Both accuracies and their difference, clean and at each epsilon. The intervals hold for all epsilons together."""
+    before, after = (_breaks(*one)["breaking_eps"].to_numpy() for one in ((old, old_model), (new, new_model)))
+    epsilons, rows = [eps for eps in new.settings.eps if eps], []
+    for eps in (0.0, *epsilons):
+        was, now = before > eps, after > eps
+        found = lead([Measure.of(now) - Measure.of(was)], len(epsilons) if eps else 1)
+        rows.append(
+            {"eps": eps, "n": len(now)}
+            | with_interval("old_accuracy", was)
+            | with_interval("new_accuracy", now)
+            | found
+            | {"difference": (int(now.sum()) - int(was.sum())) / len(now)}
+            | {"worse": int((was & ~now).sum()), "better": int((now & ~was).sum())}
+        )
+    return pd.DataFrame(rows)
+
+
+@dataclass(frozen=True)
+class Pair:
+    old: Sweep
+    old_model: str
+    new: Sweep
+    model: str
+
+    def require_alike(self) -> None:
+        old, new = _conditions(self.old, self.old_model), _conditions(self.new, self.model)
+        differences = [f"{name}: {old[name]} in OLD and {new[name]} in NEW" for name in old if old[name] != new[name]]
+        if not differences and self.old.models[self.old_model].data_sha256 != self.new.models[self.model].data_sha256:
+            names = (f"{one.record.data.name} with --seed {one.settings.seed}" for one in (self.old, self.new))
+            differences = ["the images or their labels: {} in OLD and {} in NEW".format(*names)]
+        if differences:
+            raise InputError(
+                f"The runs cannot be compared, since they differ in {'; '.join(differences)}. Repeat one of them with "
+                "the other's data and settings."
+            )
+
+    @cached_property
+    def curve(self) -> pd.DataFrame:
+        return paired_curve(self.old, self.old_model, self.new, self.model)
+
+    @cached_property
+    def doubts(self) -> dict[str, tuple[Check, ...]]:
+        """For "old" and "new", why that run is inconclusive."""
+        return {"old": counted_doubts(self.old, self.old_model), "new": counted_doubts(self.new, self.model)}
+
+    def gates(self, limits: Limits | None) -> Iterator[Gate]:
+        curve = self.curve.set_index("eps").assign(drop=lambda rows: 0.0 - rows["difference"])
+        attacked, doubts = curve.iloc[1:], self.doubts["new"] + self.doubts["old"]
+        if attacked.empty and limits is not None:
+            raise InputError("A gate needs an attack, and epsilon 0 allows none. Compare runs with an --eps above 0.")
+        if not any(map(converges, self.new.models[self.model].attacks)):
+            doubts += (Check("weak-attacks", "These attacks alone cannot show that a model is robust."),)
+        for limit, named in each_limit(limits):
+            # Hardening pays for robustness with clean accuracy. With no such gain, a clean loss is a drop too.
+            rows = curve if named is not None or not attacked["verdict"].eq("better").any() else attacked
+            eps, drop = held_at(rows, None if named is None else _in_run(named, curve.index), "drop")
+            # A drop from a figure that may be too high proves nothing.
+            is_missed = drop > limit and not (eps and accuracy_doubts(self.old, self.old_model))
+            images = int(curve["n"].iloc[0])
+            yield Gate(
+                "max-drop", self.model, limit, eps, named is not None, drop, images, Verdict.of(not is_missed, doubts)
+            )
+
+    def leading_eps(self, gates: list[Gate]) -> float:
+        """That of a missed gate; or else where accuracy fell most; or, if it fell nowhere, rose most."""
+        if missed := [gate.eps for gate in gates if gate.verdict.status == "fail" and gate.eps]:
+            return missed[0]
+        changes = self.curve.set_index("eps")["difference"].iloc[min(1, len(self.curve) - 1) :]
+        return float(changes.idxmin() if changes.min() < 0 else changes.idxmax())
+
+    def classes(self, eps: float) -> pd.DataFrame:
+        old, new = _breaks(self.old, self.old_model), _breaks(self.new, self.model)
+        right = pd.DataFrame(
+            {"old_accuracy": old["breaking_eps"].to_numpy() > eps, "new_accuracy": new["breaking_eps"].to_numpy() > eps}
+        )
+        table = (groups := right.groupby(new["label"].to_numpy())).mean()
+        table.insert(0, "n", groups.size())
+        table.insert(0, "class_name", table.index.map(self.new.models[self.model].class_name))
+        table = table.assign(eps=eps, difference=table["new_accuracy"] - table["old_accuracy"])
+        return table.sort_values("difference", kind="stable")
+
+    def worse_images(self) -> pd.DataFrame:
+        """Those that a smaller change now breaks, the weakest first."""
+        old, new, record = _breaks(self.old, self.old_model), _breaks(self.new, self.model), self.new.models[self.model]
+        new = new.assign(old_breaking_eps=old["breaking_eps"].to_numpy(), source_file=self.new.source_files)
+        worse = new[new["breaking_eps"] < new["old_breaking_eps"]]
+        worse = worse.sort_values(["breaking_eps", "old_breaking_eps"], ascending=[True, False], kind="stable")
+        columns = {
+            "source_file": worse["source_file"],
+            "label_name": worse["label"].map(record.class_name),
+            "old_breaking_eps": worse["old_breaking_eps"].replace(np.inf, np.nan),
+            "new_breaking_eps": worse["breaking_eps"],
+            "new_prediction": worse["prediction"].astype(int).map(record.class_name),
+        }
+        return pd.DataFrame(columns).reset_index()
+
+
+def pairs_of(old: Sweep, new: Sweep, old_model: str | None, new_model: str | None) -> list[Pair]:
+    names = []
+    for side, sweep, wanted in (("OLD", old, old_model), ("NEW", new, new_model)):
+        if wanted is not None and wanted not in sweep.models:
+            raise unknown_name(f"model of {side}", wanted, sweep.models)
+        names.append([wanted] if wanted else list(sweep.models))
+    if len(names[0]) == len(names[1]) == 1:
+        return [Pair(old, names[0][0], new, names[1][0])]
+    if set(names[0]) != set(names[1]):
+        raise InputError(
+            f"OLD has the models {', '.join(names[0])} and NEW has {', '.join(names[1])}. Pick one of each with "
+            "--old-model and --new-model."
+        )
+    return [Pair(old, name, new, name) for name in names[1]]
+
+
+def _conditions(sweep: Sweep, model: str) -> dict[str, Any]:
+    settings, record = sweep.settings, sweep.models[model]
+    return {
+        "the number of images": sweep.record.data.images,
+        "the images' shape": "x".join(map(str, record.image_shape)),
+        "the norm": settings.norm,
+        "the epsilons": ", ".join(format_eps(eps, digits=6) for eps in settings.eps if eps),
+        "the attacker's access": record.access,
+        "the limit on queries": settings.query_limit if record.queries else settings.queries,
+        "the number of surrogates": len(record.surrogates),
+        "the attacks": ", ".join(sorted(settings.attacks)),
+        "the effort": settings.effort,
+        "the steps": settings.steps or "the default",
+        "the attacks' settings": dict(settings.attack_settings),
+    }
+
+
+def _in_run(eps: float, epsilons: pd.Index) -> float:
+    """As typed, or as a table shows it."""
+    for known in (known for known in epsilons if np.isclose(known, eps, rtol=1e-9) or float(f"{known:.3g}") == eps):
+        return float(known)
+    raise InputError(f"The runs have no epsilon {format_eps(eps)}. Give one of {', '.join(map(format_eps, epsilons))}.")

@@ -1,0 +1,106 @@
+"""A sweep's first screen, which the page, the terminal and the Markdown summary share."""
+
+from dataclasses import dataclass
+
+from robust_cusp.attacks.registry import converges
+from robust_cusp.evaluation.results import Sweep
+from robust_cusp.evaluation.settings import each_limit
+from robust_cusp.evaluation.verdicts import accuracy_doubts, counted_doubts
+from robust_cusp.report.gates import heading
+from robust_cusp.report.hardening import hardening_headlines
+from robust_cusp.report.headlines import headlines
+from robust_cusp.report.steps import Step, next_steps
+from robust_cusp.report.tables import Table
+from robust_cusp.report.wording import eps_in_words, interval, percent
+from robust_cusp.threats.epsilon import format_eps
+
+
+@dataclass(frozen=True)
+class KeyFigure:
+    label: str
+    value: str
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Overview:
+    heading: str
+    tone: str
+    """The verdict; or ungated, which is no praise."""
+    sentences: list[str]
+    figures: dict[str, list[KeyFigure]]
+    """For each model, under the same labels."""
+    steps: list[Step]
+
+    @property
+    def table(self) -> Table:
+        rows = [[same[0].label, *(one.value for one in same)] for same in zip(*self.figures.values(), strict=True)]
+        return Table("", ["", *self.figures], rows)
+
+
+def overview_of(sweep: Sweep) -> Overview:
+    record, eps = sweep.record, _leading_eps(sweep)
+    doubts = {model: checks[0] for model in sweep.models if (checks := counted_doubts(sweep, model))}
+    known = dict.fromkeys(
+        f"sees only the {model.access}" if model.queries else "knows the weights" for model in record.models
+    )
+    threat = f"The attacker {' or '.join(known)}, and may {eps_in_words(sweep.norm, eps)}."
+    return Overview(
+        heading(record),
+        "ungated" if record.verdict == "pass" and not record.gates else str(record.verdict),
+        [*(hardening_headlines(sweep, record.hardening) if record.hardening else headlines(sweep, doubts)), threat],
+        {model: _key_figures(sweep, model, eps) for model in sweep.models},
+        next_steps(sweep, eps, doubts),
+    )
+
+
+def halving_eps(sweep: Sweep, model: str) -> float | None:
+    """The smallest of the run that leaves at most half of the clean accuracy."""
+    curve, half = sweep.curve(model)["accuracy"], sweep.clean_accuracy(model)["accuracy"] / 2
+    return next((float(eps) for eps, accuracy in curve.items() if accuracy <= half and half), None)
+
+
+def _leading_eps(sweep: Sweep) -> float:
+    """That of the gate that decided the verdict; with no gate, the first that halves every model's accuracy."""
+    largest = sweep.settings.eps[-1]
+    if sweep.record.hardening:
+        return sweep.record.hardening.eps
+    if gates := sweep.record.gates:
+        return next(gate for gate in gates if gate.status == sweep.record.verdict).eps or largest
+    return max(halving_eps(sweep, model) or largest for model in sweep.models)
+
+
+def _key_figures(sweep: Sweep, model: str, eps: float) -> list[KeyFigure]:
+    clean, attacked, at = sweep.clean_accuracy(model), sweep.curve(model).loc[eps], f"at ε = {format_eps(eps)}"
+    settings, doubted = sweep.settings, bool(accuracy_doubts(sweep, model))
+    floors = [limit for limit, named in each_limit(settings.fail_under) if named in (None, eps)]
+    figures = [
+        KeyFigure("Clean accuracy", percent(clean["accuracy"]), interval(clean, "accuracy")),
+        KeyFigure(
+            f"Under attack {at}",
+            "≤ " * doubted + percent(attacked["accuracy"]),
+            ("may be far lower" if doubted else interval(attacked, "accuracy"))
+            + (f"; the gate is {100 * max(floors):g}%" if floors else ""),
+        ),
+        _halving_figure(sweep, model, doubted),
+    ]
+    if any(map(sweep.claims_detector, sweep.models)):
+        label, slipped = f"Wrong with no alarm {at}", sweep.slipped(model)
+        if eps not in slipped.index:
+            return [*figures, KeyFigure(label, "–", "not tested")]
+        ceilings = [limit for limit, named in each_limit(settings.max_undetected) if named in (None, eps)]
+        note = f"at least, past {slipped.loc[eps, 'score']}"
+        note += f"; the gate is {100 * min(ceilings):g}%" if ceilings else ""
+        figures.append(KeyFigure(label, percent(slipped.loc[eps, "undetected_error"]), note))
+    return figures
+
+
+def _halving_figure(sweep: Sweep, model: str, doubted: bool) -> KeyFigure:
+    label, epsilons = "Change that halves accuracy", sweep.settings.eps
+    if (eps := halving_eps(sweep, model)) is not None:
+        below = [smaller for smaller in epsilons if 0 < smaller < eps and not doubted]
+        note = f"none found at {format_eps(below[-1])}" if below else "a smaller one may do"
+        return KeyFigure(label, f"ε ≤ {format_eps(eps)}", note)
+    if doubted or not any(map(converges, sweep.models[model].attacks)) or not sweep.curve(model)["accuracy"].any():
+        return KeyFigure(label, "unknown", "these attacks cannot tell")
+    return KeyFigure(label, f"ε > {format_eps(epsilons[-1])}", "the largest that was tried")

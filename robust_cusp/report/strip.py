@@ -1,0 +1,69 @@
+"""Broken images before and after, for the top of the page."""
+
+import base64
+import io
+from dataclasses import dataclass
+from itertools import zip_longest
+
+import numpy as np
+
+from robust_cusp.attacks.registry import ADAPTIVE, CLEAN
+from robust_cusp.data.preprocessing import to_picture
+from robust_cusp.evaluation.examples import EXAMPLES
+from robust_cusp.evaluation.results import Sweep
+
+_SHOWN, _LARGEST_SIDE = 4, 320
+
+
+@dataclass(frozen=True)
+class Example:
+    model: str
+    source: str
+    eps: float
+    before: str
+    """A PNG file in base64, as is `after`."""
+    after: str
+    label: str
+    prediction: str
+
+
+def examples_of(sweep: Sweep) -> list[Example]:
+    """The models take turns, and no image comes twice."""
+    by_model = [_examples(sweep, number) for number in range(len(sweep.models))]
+    shown: dict[str, Example] = {}
+    for example in (example for turn in zip_longest(*by_model) for example in turn if example):
+        shown.setdefault(example.before, example)
+    return list(shown.values())[:_SHOWN]
+
+
+def _examples(sweep: Sweep, number: int) -> list[Example]:
+    record, stored = sweep.record.models[number], _stored(sweep, number)
+    examples = []
+    for row in np.flatnonzero(stored["labels"] != stored["predictions"]):
+        source = sweep.record.data.name
+        if "index" in stored:
+            file = sweep.source_files[index := stored["index"][row]]
+            source = f"{source}, image {index}" if file == source else file
+        pictures = (_encoded(stored[part][row]) for part in ("clean", "images"))
+        classes = (record.class_name(stored[part][row]) for part in ("labels", "predictions"))
+        examples.append(Example(record.name, source, float(stored["eps"][row]), *pictures, *classes))
+    return examples
+
+
+def _stored(sweep: Sweep, number: int) -> dict[str, np.ndarray]:
+    """Runs before format 4 have no examples, so their gallery's attacked images serve."""
+    cells: dict[str, dict[str, np.ndarray]] = {}
+    for (owner, attack, part), array in ((key.split("/"), array) for key, array in sweep.gallery.items()):
+        if int(owner) == number:
+            cells.setdefault(attack, {})[part] = array
+    if EXAMPLES in cells:
+        return cells[EXAMPLES]
+    cell = cells[min(cells, key=lambda attack: (attack == CLEAN, attack == ADAPTIVE))]
+    return cell | {"clean": cells[CLEAN]["images"], "eps": np.full(len(cell["labels"]), cell["eps"])}
+
+
+def _encoded(image: np.ndarray) -> str:
+    picture = to_picture(image.astype(np.float32)[: 3 if len(image) in (3, 4) else 1])
+    picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    picture.save(buffer := io.BytesIO(), "PNG")
+    return base64.b64encode(buffer.getvalue()).decode()
