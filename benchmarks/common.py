@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from robust_cusp.runtime.devices import device_name, has_native_bf16
 
@@ -20,6 +21,24 @@ ARITHMETICS = {"as it is": {}, "held to AVX2": WITHOUT_BF16}
 class Measured:
     seconds: float
     peak_bytes: int
+
+
+class Counted(nn.Module):
+    """Counts forward and backward passes in images, in the same way for both sides."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, passes = model, [0]
+        # Functions survive the deep copy that robust-cusp makes of a model, so the copy counts into the same list.
+        self.count = lambda rows: passes.__setitem__(0, passes[0] + len(rows))
+        self.passes = lambda: passes[0]
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        self.count(images)
+        logits = self.model(images)
+        if logits.requires_grad:
+            logits.register_hook(self.count)
+        return logits
 
 
 def run_measured(arguments: Sequence[str], environment: Mapping[str, str] | None = None) -> Measured:

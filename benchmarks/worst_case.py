@@ -12,7 +12,7 @@ from pathlib import Path
 
 import reference_models
 import torch
-from common import print_table
+from common import Counted, print_table
 from pyautoattack import AutoAttack
 from torch import nn
 
@@ -39,24 +39,6 @@ CASES = [
     Case("cifar10-vnncomp-resnet2b", "cifar10", "l2", "0.25,0.5,1"),
     Case("mnist-wongkolter", "mnist", "l2", "1,1.5,2"),
 ]
-
-
-class Counted(nn.Module):
-    """Counts forward and backward passes in images, in the same way for both sides."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model, passes = model, [0]
-        # Functions survive the deep copy that robust-cusp makes of a model, so the copy counts into the same list.
-        self.count = lambda rows: passes.__setitem__(0, passes[0] + len(rows))
-        self.passes = lambda: passes[0]
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        self.count(images)
-        logits = self.model(images)
-        if logits.requires_grad:
-            logits.register_hook(self.count)
-        return logits
 
 
 Search = Callable[[nn.Module, torch.Tensor, torch.Tensor, Case], list[int]]

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 from scipy.special import rel_entr, softmax
 from test_durability import finish, start
+from test_hugging_face import saved
 from toys import survives
 
 from robust_cusp.training.adversarial import Adversary
@@ -114,6 +115,26 @@ def test_images_that_it_was_hardened_on_are_never_reviewed(cli, brittle):
     np.savez("seen.npz", **{name: array[seen] for name, array in np.load("cifar10-train.npz").items()})
     status, printed = cli(*hardened, "--data", "seen.npz")
     assert status == 2 and "was hardened on" in printed
+    status, printed = cli(*hardened, "--data", "seen.npz", "--resize", 13, "--crop", 12)
+    assert status == 2 and "was hardened on" in printed
+    Path("run/trained_images.npy").unlink()
+    status, printed = cli(*hardened, "--data", "cifar10-train.npz")
+    assert status == 2 and "was hardened on many" in printed
+    assert cli(*hardened, "--attacks", "fgsm", "--data", "cifar10-test.npz")[0] == 0
+
+
+def test_hugging_face_weights_load_back(cli):
+    saved(Path("hub"))
+    images = np.random.default_rng(0).integers(0, 256, (60, 20, 20, 3), np.uint8)
+    np.savez("data.npz", x=images, y=np.arange(60) % 3)
+    options = ["--model", "hub", "--data", "data.npz", "--eps", 0.01, "--min-clean-accuracy", 0, "--effort", "quick"]
+    status, printed = cli("harden", *options, "--epochs", 1, "--out", "run")
+    assert status == 0 and "too few images to tell" in printed, printed
+    assert (
+        cli("attack", *options, "--weights", "run/weights.safetensors", "--attacks", "fgsm", "--out", "again")[0] == 0
+    )
+    (before, after), (again,) = (json.loads(Path(run, "run.json").read_text())["models"] for run in ("run", "again"))
+    assert before["weights_sha256"] != after["weights_sha256"] == again["weights_sha256"]
 
 
 @pytest.mark.parametrize(("data", "offered"), [("cifar10-test.npz", "cifar10"), ("alone.npz", "TRAINING_IMAGES")])

@@ -54,7 +54,9 @@ def test_a_gate_is_held_at_the_epsilon_that_it_names(cli, tmp_path):
     assert cli("report", "fail")[0] == 0
 
 
-@pytest.mark.parametrize("gate", ["0,5", "0,1", "0.5@", "0.5@0.01:0.1", "50@0.1", "0.5@0", "0.5@8", "@0.1"])
+@pytest.mark.parametrize(
+    "gate", ["0,5", "0,1", "0.5@", "0.5@0.01:0.1", "50@0.1", "0.5@0", "0.5@8", "@0.1", "0.5@0.01,2/255"]
+)
 def test_a_gate_that_makes_no_sense_is_refused(gate):
     model, images, labels = linear()
     with pytest.raises(robust_cusp.InputError):
@@ -183,3 +185,19 @@ def test_runs_of_earlier_releases_are_compared(cli):
     assert status == 1 and "inconclusive" in printed and "0.2.0" in printed
     status, printed = cli("compare", "stored/format-2/run", "stored/format-2/run", "--old-model", "cusp")
     assert status == 2 and "--new-model" in printed
+
+
+def test_a_gain_under_attack_excuses_only_a_smaller_clean_loss(cli):
+    images, labels = (
+        torch.linspace(0.3, 0.7, 400).view(-1, 1, 1, 1).expand(-1, 1, 2, 2).clone(),
+        torch.arange(400) // 200,
+    )
+    images[:, 0, 0, 0] = 0.5 + 0.001 * (2 * labels - 1)
+    readers = {"faint": (0, 0.5), "sturdy": (3, 0.52), "lopsided": (3, 0.69)}
+    for name, (pixel, middle) in readers.items():
+        model = Apply(lambda batch, pixel=pixel, middle=middle: batch.flatten(1)[:, pixel] - middle)
+        robust_cusp.sweep(model, (images, labels), 0.12, attacks="pgd", min_clean_accuracy=0, out=name)
+    status, printed = cli("compare", "faint", "sturdy", "--max-drop", 0.02)
+    assert status == 0 and "lost 5.0 points on clean images" in printed, printed
+    status, printed = cli("compare", "faint", "lopsided", "--max-drop", 0.02)
+    assert status == 1 and "on clean images" in printed

@@ -20,11 +20,13 @@ from robust_cusp.data.pictures import preprocessed
 from robust_cusp.data.preprocessing import Preprocessing
 from robust_cusp.data.sources import load_dataset
 from robust_cusp.data.split import Dataset, Split
+from robust_cusp.data.trained_images import thumbnail_hashes
 from robust_cusp.data.unlabelled import read_unlabelled
 from robust_cusp.errors import InputError
 from robust_cusp.evaluation.preparation.subjects import Candidate
 from robust_cusp.evaluation.settings import SweepSettings
 from robust_cusp.models.loading.formats import format_of, load_spec
+from robust_cusp.models.loading.hardened import TRAINED_IMAGES
 from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.loading.user_code import import_function
 from robust_cusp.models.networks.patterns import FAMILIES, make_patterns
@@ -204,13 +206,19 @@ def given_candidates(
 
 
 def without_trained_images(dataset: Dataset, models: list[LoadedModel]) -> Dataset:
-    """On the very images that it was hardened on, a model looks far more robust than it is."""
-    for model in (model for model in models if model.trained_on is not None):
-        is_seen = np.isin(preprocessed(dataset.test, model.preprocessing)[0].image_hashes, np.asarray(model.trained_on))
+    known = [(model.name, model.trained_on) for model in models if model.trained_on]
+    hashes = thumbnail_hashes(dataset.test) if known else np.empty(0)
+    for name, trained in known:
+        is_seen = np.isin(hashes, hashes[:0] if trained.hashes is None else trained.hashes)
         if is_seen.all():
-            raise InputError(f"{model.name} was hardened on {dataset.name}. Give --data images that it has not seen.")
+            raise InputError(f"{name} was hardened on {dataset.name}. Give --data images that it has not seen.")
+        if trained.hold_many_of(hashes := hashes[~is_seen]):
+            raise InputError(
+                f"{name} was hardened on many of the images in {dataset.name}. Give others, or put its "
+                f"{TRAINED_IMAGES} beside the weights, so that those can be left out."
+            )
         if is_seen.any():
-            note = f"{is_seen.sum():,} images are left out, since {model.name} was hardened on them."
+            note = f"{is_seen.sum():,} images are left out, since {name} was hardened on them."
             dataset = replace(dataset, test=dataset.test[~is_seen], notes=(*dataset.notes, note))
     return dataset
 

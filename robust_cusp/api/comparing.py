@@ -14,6 +14,7 @@ from robust_cusp.evaluation.records import ComparisonRecord
 from robust_cusp.evaluation.releases import Pair, pairs_of
 from robust_cusp.evaluation.results import Comparison, Sweep
 from robust_cusp.evaluation.runs import claimed, read_record, read_run
+from robust_cusp.evaluation.suites import Suite
 from robust_cusp.evaluation.verdicts import Verdict, worst_status
 from robust_cusp.report.comparison import comparison_findings
 from robust_cusp.report.gates import gate_record
@@ -38,6 +39,8 @@ def run_comparison(old: Path, new: Path, options: Options, command: str) -> tupl
 
 def _sweep_in(folder: Path) -> Sweep:
     run = read_run(folder.expanduser())
+    if isinstance(run, Suite):
+        raise InputError(f"{folder} holds several threats. Compare one at a time, as {folder / run.record.threats[0]}.")
     if not isinstance(run, Sweep):
         raise InputError(f"{folder} holds no sweep. Give a folder that review, attack or harden wrote.")
     if len(run.trainings) > 1:

@@ -16,6 +16,7 @@ from robust_cusp.config.options import Options
 from robust_cusp.config.requests import base_recipe, hardening_settings
 from robust_cusp.data.partition import FEWEST_IMAGES, HELD_OUT_PARTS, Partition, partition
 from robust_cusp.data.split import Dataset
+from robust_cusp.data.trained_images import TrainedImages, thumbnail_hashes
 from robust_cusp.errors import InputError
 from robust_cusp.evaluation.engine.sweep import Evaluation
 from robust_cusp.evaluation.preparation.subjects import Candidate, as_model_sees, prepare
@@ -30,6 +31,7 @@ from robust_cusp.models.networks.recipe import HARDENING_LOSSES
 from robust_cusp.report.findings import conclude
 from robust_cusp.runtime.context import Runtime
 from robust_cusp.runtime.devices import private_randomness, true_float32
+from robust_cusp.threats.registry import THREATS
 from robust_cusp.training.adversarial import Adversary
 from robust_cusp.training.fine_tuning import VALIDATION_IMAGES, fine_tune, suited_rate
 
@@ -44,15 +46,19 @@ def run_hardening(options: Options, command: str) -> tuple[Sweep | None, Path | 
         "the model's code": original.code_sha256,
         "the data": [split.fingerprint[:16] for split in (data.train, data.validation, data.test)],
     }
+    most = THREATS[settings.norm].most_for(*data.test.shape)
+    settings = replace(settings, eps=tuple(eps for eps in settings.eps if eps <= max(most, *(options.eps or ()))))
     with started("harden", options, inputs.copy, command) as run:
         if run.finished:
             return (cast(Sweep, read_run(run.folder.path)), run.folder.path) if run.folder else (None, None)
         state, record = _fine_tuned(before, data, settings, options, run.runtime)
-        files = {WEIGHTS: hardened_weights(original, state), TRAINED_IMAGES: _trained_images(data, original)}
+        trained_on = _trained_images(dataset, data, original)
+        np.save(hashes := io.BytesIO(), np.asarray(trained_on.hashes))
+        files = {WEIGHTS: hardened_weights(original, state, trained_on), TRAINED_IMAGES: hashes.getvalue()}
         record.weights = str((run.folder.path if run.folder else Path()) / WEIGHTS)
-        # Its accuracy is a result, however low, and no sign of a wrong set-up.
-        after = replace(before, loaded=_reloaded(options, files[WEIGHTS], record.weights), just_trained=True)
-        sweep = Evaluation([before, after], replace(settings, min_clean_accuracy=None), run.runtime).run()
+        after = replace(before, loaded=_reloaded(options, files[WEIGHTS], record.weights))
+        # The set-up has been checked, so accuracy is now a result, however low.
+        sweep = Evaluation([before, after], replace(settings, min_clean_accuracy=0.0), run.runtime).run()
         if run.folder is None:
             return None, None
         sweep.record.kind, sweep.record.command, sweep.record.hardening = "harden", command, record
@@ -122,14 +128,16 @@ def _fine_tuned(
         validation_images=min(len(validation), VALIDATION_IMAGES),
         epochs=tuned.epochs,
         kept_epoch=tuned.kept_epoch,
+        test_from_pool=data.origin["test_from_pool"],
     )
 
 
-def _trained_images(data: Partition, original: LoadedModel) -> bytes:
-    earlier = [] if original.trained_on is None else [original.trained_on]
-    hashes = np.unique(np.concatenate([data.train.image_hashes, data.validation.image_hashes, *earlier]))
-    np.save(buffer := io.BytesIO(), hashes)
-    return buffer.getvalue()
+def _trained_images(dataset: Dataset, data: Partition, original: LoadedModel) -> TrainedImages:
+    assert dataset.train is not None
+    hashes = [thumbnail_hashes(dataset.train.among(part)) for part in (data.train, data.validation)]
+    if original.trained_on and original.trained_on.hashes is not None:
+        hashes.append(original.trained_on.hashes)
+    return TrainedImages.of(np.unique(np.concatenate(hashes)))
 
 
 def _reloaded(options: Options, weights: bytes, final_path: str) -> LoadedModel:

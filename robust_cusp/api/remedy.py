@@ -22,6 +22,7 @@ _AS_TYPED = (
     "bit_depth",
     "label_column",
     "norm",
+    "min_clean_accuracy",
 )
 
 
@@ -31,7 +32,11 @@ def harden_options(options: Options, dataset: Dataset) -> list[str] | None:
         return None
     given = {name: values[0] for name in _OF_ONE_MODEL if (values := getattr(options, name)) and values[0]}
     given |= {"data": (data := _training_data(options.data, dataset))}
-    given |= {name: options.as_typed(name) for name in _AS_TYPED if getattr(options, name)}
+    given |= {
+        name: options.as_typed(name)
+        for name in _AS_TYPED
+        if name in options.given() and options.as_typed(name) is not False
+    }
     given |= {"split": options.split} if options.split and data == options.data else {}
     return [word for name, value in given.items() for word in _words(name, value)]
 

@@ -10,8 +10,8 @@ from typing import Any
 from robust_cusp import __version__
 from robust_cusp.config.options import Options, flag_of
 from robust_cusp.config.values import function_name
-from robust_cusp.evaluation.results import Study, Sweep
-from robust_cusp.evaluation.runs import RunFolder, claimed
+from robust_cusp.evaluation.results import Sweep
+from robust_cusp.evaluation.runs import Finished, RunFolder, claimed
 from robust_cusp.report import terminal
 from robust_cusp.report.page import write_report
 from robust_cusp.runtime.context import NoJournal, Runtime
@@ -76,11 +76,11 @@ def _described(options: Options) -> dict[str, Any]:
     """A Python object goes by its name here, and by a hash among the inputs."""
     given = {name: value for name, value in options.given().items() if name not in _NOT_PART_OF_A_RUN}
     given |= {name: list(given[name].items()) for name in ("attacks", "scores") if name in given}
-    given |= {name: "from Python" for name in ("data", "replay") if not isinstance(given.get(name, ""), str)}
+    given |= {name: "from Python" for name in ("data", "replay", "mask") if not isinstance(given.get(name, ""), str)}
     return {flag_of(name): json.loads(json.dumps(value, default=function_name)) for name, value in given.items()}
 
 
-def publish(result: Sweep | Study, folder: RunFolder, files: Mapping[str, bytes] | None = None) -> None:
+def publish(result: Finished, folder: RunFolder, files: Mapping[str, bytes] | None = None) -> None:
     """`files` are further results, by name."""
     for name, content in (files or {}).items():
         with atomically(folder.path / name) as draft:

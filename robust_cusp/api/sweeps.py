@@ -21,6 +21,7 @@ from robust_cusp.attacks.registry import ATTACKS, REPLAY
 from robust_cusp.attacks.replay import replay_attack
 from robust_cusp.config.options import Options
 from robust_cusp.config.requests import base_recipe, read_request, sweep_settings, training_seeds
+from robust_cusp.data.mask_files import read_mask
 from robust_cusp.data.partition import partition
 from robust_cusp.data.pictures import preprocessed
 from robust_cusp.data.split import Split
@@ -39,6 +40,8 @@ from robust_cusp.models.networks.recipe import METHODS
 from robust_cusp.report.findings import QUICK_SETTING, conclude
 from robust_cusp.report.page import write_report
 from robust_cusp.runtime.devices import private_randomness
+from robust_cusp.runtime.storage import digest_of
+from robust_cusp.threats.masks import Mask
 
 Epsilons = str | float | Iterable[str | float]
 Models = Callable[..., Any] | str | os.PathLike[str] | Mapping[str, Callable[..., Any] | str]
@@ -73,13 +76,19 @@ def _from_python(kind: str, model: Models, data: Any, eps: Epsilons, options: di
     models = {"model": list(model.values()), "name": list(model)} if isinstance(model, Mapping) else {"model": [model]}
     if data is None or not models["model"]:
         raise InputError(f"The {'data' if data is None else 'model'} is missing.")
-    found, _ = run_sweep(kind, read_request(kind, options | models | {"data": data, "eps": eps}))
+    request = read_request(kind, options | models | {"data": data, "eps": eps})
+    if request.threats:
+        raise InputError("A list of threats is for the command line. From Python, call review once for each.")
+    found, _ = run_sweep(kind, request)
     return Result(cast(Sweep, found))
 
 
 def run_sweep(kind: str, options: Options, command: str | None = None) -> tuple[Sweep | None, Path | None]:
     """The result and its folder. Only the main process has them."""
     settings, recipe = sweep_settings(options, review=kind == "review"), base_recipe(options, kind)
+    if options.mask is not None:
+        named = options.mask if isinstance(options.mask, str) else "the mask"
+        settings = replace(settings, mask=Mask.of(read_mask(options.mask), named))
     dataset, seeds = candidates.dataset_of(options), training_seeds(options)
     (scores, score_hashes), (functions, attack_hashes) = map(
         candidates.own_functions, (options.scores, options.attacks)
@@ -105,6 +114,8 @@ def run_sweep(kind: str, options: Options, command: str | None = None) -> tuple[
 
     def inputs() -> dict[str, Any]:
         hashes: dict[str, Any] = {"the scores' code": score_hashes, "the attacks' code": attack_hashes}
+        if settings.mask:
+            hashes["the mask"] = digest_of(settings.mask.bits)[:16]
         if options.replay is not None:
             hashes["the replayed images"] = Split.whole(replayed, np.zeros(replayed.count, int)).fingerprint
         if not options.model:

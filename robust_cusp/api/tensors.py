@@ -12,13 +12,15 @@ from robust_cusp.attacks.adaptive.detector import FLOOR_QUANTILE, Detector
 from robust_cusp.attacks.checks.diagnosis import Diagnosis
 from robust_cusp.attacks.checks.probe import PROBED_IMAGES, diagnose
 from robust_cusp.attacks.found import Found
+from robust_cusp.attacks.goals import aimed, true_classes
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.objectives import cross_entropy
-from robust_cusp.attacks.registry import ADAPTIVE, DEFAULT_STEPS, OUTSIDERS, WORST_CASE, attack_named
+from robust_cusp.attacks.registry import ADAPTIVE, DEFAULT_STEPS, OUTSIDERS, WORST_CASE, attack_named, require_suited
 from robust_cusp.attacks.task import Task
 from robust_cusp.config.options import Options
 from robust_cusp.data.arrays import as_labels
 from robust_cusp.data.in_memory import as_array
+from robust_cusp.data.mask_files import read_mask
 from robust_cusp.data.pixels import ROUNDING_DUST
 from robust_cusp.errors import InputError, unknown_name
 from robust_cusp.evaluation.metrics import alarm_threshold
@@ -34,10 +36,11 @@ from robust_cusp.runtime.devices import private_randomness, true_float32, uncomp
 from robust_cusp.scores.direct import direct_scores
 from robust_cusp.scores.own import own_score
 from robust_cusp.threats.epsilon import parse_eps, parse_number
+from robust_cusp.threats.masks import Mask
 from robust_cusp.threats.region import Region
-from robust_cusp.threats.registry import DEFAULT_THREAT, THREATS
+from robust_cusp.threats.registry import DEFAULT_THREAT, THREATS, threat_named
 
-_OPTIONS = ("norm", "steps", "effort", "seed", "mean", "std", "output")
+_OPTIONS = ("norm", "target", "mask", "steps", "effort", "seed", "mean", "std", "output")
 _NAME = "model"
 
 
@@ -47,8 +50,9 @@ def attack(
     """The attacked images, on the device of `images`, which are (N, C, H, W) from 0 to 1.
 
     `method` is the name of any attack, and `norm` is linf unless the method has its own. `options` are
-    `steps`, `effort`, `seed`, `mean`, `std` and `output` as in a sweep, and the method's own settings. The model runs
-    in eval mode, and ends as it began. Without a `seed`, random starts follow torch's global generator.
+    `steps`, `effort`, `seed`, `mean`, `std`, `output`, `target` (a number) and `mask` as in a sweep, and the method's
+    own settings. The model runs in eval mode, and ends as it began. Without a `seed`, random starts follow torch's
+    global generator.
     """
     if not isinstance(method, str) or ".py:" in method:
         raise InputError("The method must be the name of an attack. To have your own judged, give it to sweep.")
@@ -59,6 +63,7 @@ def attack(
         raise InputError(f"{chosen.name} is an attack under {threat}, not {given.norm}. Use another method or norm.")
     for name in () if chosen.is_library else options.keys() - set(chosen.settings):
         raise unknown_name(f"option of {chosen.name}:", name, [*_OPTIONS, *chosen.settings])
+    require_suited(chosen, threat, given.target is not None, given.mask is not None)
     if "queries" in options and not chosen.is_library:
         options |= Options.read({"queries": options["queries"]}, ["queries"]).given()
     if "step_size" in options and not chosen.is_library:
@@ -73,7 +78,9 @@ def attack(
 
     with torch.inference_mode(False), torch.no_grad(), uncompiled(), lent(module) as weight:
         pixels = _pixels(images, weight)
-        sizes = _sizes(eps, threat, 1 if searches or chosen.is_library or chosen.name in OUTSIDERS else len(pixels))
+        sizes = _sizes(eps, 1 if searches or chosen.is_library or chosen.name in OUTSIDERS else len(pixels))
+        (limits := threat_named(threat, _mask(given.mask, pixels, threat))).check(sizes, "eps", pixels.shape[1:])
+        target = None if given.target is None else _target(given.target)
         numbers = as_labels(as_array(labels), len(pixels), "the batch")
         if max(sizes) == 0:
             return images.detach().clone()
@@ -82,17 +89,20 @@ def attack(
         loaded = LoadedModel(
             _NAME, _NAME, lambda batch: model(batch if weight is None else batch.to(weight.dtype)), mean, std
         )
-        forward = _Reader(loaded.on_pixels(pixels.device), wanted, int(numbers.max()))
-        truth, steps = torch.from_numpy(numbers).to(pixels.device), given.steps or chosen.steps or DEFAULT_STEPS
+        forward = _Reader(loaded.on_pixels(pixels.device), wanted, max(int(numbers.max()), target or 0))
+        truth, steps = (
+            aimed(torch.from_numpy(numbers).to(pixels.device), target),
+            given.steps or chosen.steps or DEFAULT_STEPS,
+        )
         is_long = (steps if chosen.steps else chosen.cost) > 3
         # A batch that fits in a CPU's caches is faster, but finding its size takes a pass.
         batch = default_batch_size(module, forward, pixels) if pixels.is_cpu and is_long else len(pixels)
 
         def run(layout: torch.memory_format) -> Tensor:
-            region = THREATS[threat].around(pixels.contiguous(memory_format=layout), sizes)
+            region = limits.around(pixels.contiguous(memory_format=layout), sizes)
             wrapped = Model(forward, pixels.device, BatchSize(batch), layout=layout)
             diagnosis, judge = Diagnosis.unchecked(wrapped, pixels, truth), Judge(wrapped)
-            task = Task(chosen.name, threat, max(sizes), diagnosis, judge, truth, seed, steps, settings=settings)
+            task = Task(chosen.name, limits, max(sizes), diagnosis, judge, truth, seed, steps, settings=settings)
             if searches:
                 task = replace(task, effort=given.effort or task.effort)
                 with private_randomness(seed, pixels.device), true_float32(pixels.device):
@@ -125,6 +135,23 @@ def _pixels(images: Any, weight: Tensor | None) -> Tensor:
     return pixels if 0 <= low <= high <= 1 and not pixels.is_inference() else pixels.clamp(0, 1)
 
 
+def _target(given: str) -> int:
+    if not given.isdecimal():
+        raise InputError(f"target {given} is not valid. Give one class by its number.")
+    return int(given)
+
+
+def _mask(given: Any, pixels: Tensor, threat: str) -> Tensor | None:
+    if given is None:
+        return None
+    mask = Mask.of(read_mask(given), "that was given").pixels
+    if mask.shape != pixels.shape[2:] or THREATS[threat].kind == "poses":
+        raise InputError(
+            f"A mask needs the images' shape, {tuple(pixels.shape[2:])}, and a threat that changes pixels."
+        )
+    return torch.from_numpy(mask).to(pixels.device)
+
+
 def _step_size(given: Any) -> float:
     with suppress(ValueError):
         if (size := parse_number(str(given.item() if hasattr(given, "item") else given))) > 0:
@@ -132,13 +159,12 @@ def _step_size(given: Any) -> float:
     raise InputError(f"step_size {given} is not valid. Give a number above 0, in the units of eps.")
 
 
-def _sizes(eps: Any, threat: str, images: int) -> Any:
+def _sizes(eps: Any, images: int) -> Any:
     """One for all, or one for each of these images."""
     given = eps.flatten().tolist() if hasattr(eps, "tolist") else eps
     sizes = [size for one in (given if isinstance(given, list | tuple) else [given]) for size in parse_eps(one)]
     if len(sizes) not in (1, images) or (len(sizes) > 1 and isinstance(given, str)):
         raise InputError(f"Give one eps{', or one for each image' * (images > 1)}. For a curve, call sweep.")
-    THREATS[threat].check(max(sizes), "eps")
     return sizes
 
 
@@ -185,8 +211,11 @@ def _diagnosed(task: Task, region: Region) -> Task:
     judge = Judge(model, {name: own_score(name, score, output) if callable(score) else known[name]})
     clean = judge.read(region.centre, task.labels)
     rows = clean.wrong.argsort(stable=True)[: min(PROBED_IMAGES, int((~clean.wrong).sum()) or PROBED_IMAGES)]
-    probe, own = (region.centre[rows], task.labels[rows]), judge.scores if callable(score) else {}
-    diagnosis = diagnose(model, *probe, THREATS[task.threat], [task.eps], task.generator, own, many_steps=False)
+    probe, own = (region.centre[rows], true_classes(task.labels)[rows]), judge.scores if callable(score) else {}
+    diagnosis = Diagnosis.unchecked(model, *probe)
+    if task.threat.kind != "poses":
+        threat = THREATS[task.threat.name]
+        diagnosis = diagnose(model, *probe, threat, [task.eps], task.generator, own, many_steps=False)
     for check in (check for check in diagnosis.checks if check.in_doubt):
         warnings.warn(f"{check.seen} Images that survive may not be robust.", RuntimeWarning, stacklevel=3)
     scores = clean.scores[name]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from robust_cusp.attacks.goals import is_reached
 from robust_cusp.models.answers import NO_ANSWER
 from robust_cusp.models.model import Model
 from robust_cusp.models.output import Output, Score
@@ -17,6 +18,7 @@ class Judgement:
     images: Tensor
     prediction: Tensor
     wrong: Tensor
+    """The attack has succeeded: with a target, only by that class."""
     scores: dict[str, Tensor]
 
     def __getitem__(self, rows: Tensor) -> "Judgement":
@@ -62,4 +64,6 @@ class Judge:
 
         batches = self.model.judged(images, columns)
         prediction, *scores = (torch.cat(column) for column in zip(*batches, strict=True))
-        return Judgement(images, prediction, prediction != labels, dict(zip(self.scores, scores, strict=True)))
+        return Judgement(
+            images, prediction, is_reached(prediction, labels), dict(zip(self.scores, scores, strict=True))
+        )

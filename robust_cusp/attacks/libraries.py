@@ -127,7 +127,7 @@ class LibraryAttack:
 
 def run(task: Task, region: Region) -> Tensor:
     attack = LibraryAttack(task.name, task.steps, task.settings)
-    work = partial(attack, task.diagnosis.unrepaired, region, task.threat, task.labels, task.seed)
+    work = partial(attack, task.diagnosis.unrepaired, region, task.threat.name, task.labels, task.seed)
     return work() if attack.needs_eps else region.project(task.once(task.name, work))
 
 

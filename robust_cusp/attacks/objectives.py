@@ -7,10 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from robust_cusp.attacks.goals import is_aimed, is_reached
 from robust_cusp.models.output import Output
 from robust_cusp.models.views.view import View
 
 _FAR_AHEAD = 1e30
+_SOFT_RIVALS = 3.0
 
 
 class Reading(NamedTuple):
@@ -25,9 +27,14 @@ class Objective:
     view: View
     loss: Callable[..., Reading]
     columns: tuple[Tensor, ...]
+    softens: bool = False
+    """The loss takes the view's `softness` too."""
 
     def __getitem__(self, rows: Tensor | slice) -> "Objective":
         return replace(self, columns=tuple(column[rows] for column in self.columns))
+
+    def softened(self, softness: float) -> "Objective":
+        return replace(self, view=replace(self.view, softness=softness))
 
     def __call__(self, images: Tensor) -> Reading:
         with torch.no_grad():
@@ -45,7 +52,8 @@ class Objective:
         return Reading(value, success), gradient
 
     def _read(self, batch: Tensor, rows: slice) -> Reading:
-        value, success = self.loss(self.view(batch), *(column[rows] for column in self.columns))
+        softness = {"softness": self.view.softness} if self.softens else {}
+        value, success = self.loss(self.view(batch), *(column[rows] for column in self.columns), **softness)
         finite = value.isfinite()
         return Reading(value.where(finite, -torch.inf), success & finite)
 
@@ -54,11 +62,23 @@ class Objective:
         return [parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*batches, strict=True)]
 
 
-def leads(logits: Tensor, labels: Tensor) -> Tensor:
+def leads(logits: Tensor, labels: Tensor, softness: float = 0.0) -> Tensor:
     """How far each class is ahead of the true one, which itself gets -inf. Where the output is NaN the image is not
-    right, so every class is far ahead."""
-    ahead = (logits - logits.gather(1, labels[:, None])).nan_to_num(_FAR_AHEAD, _FAR_AHEAD, -torch.inf)
-    return ahead.scatter(1, labels[:, None], -torch.inf)
+    right, so every class is far ahead.
+
+    With a target, only that has a lead: over the best other class. With `softness`, its gradient also minds the
+    classes that are about so far behind that one.
+    """
+    own = labels[:, 1:] if is_aimed(labels) else labels[:, None]
+    ahead = (logits - logits.gather(1, own)).nan_to_num(_FAR_AHEAD, _FAR_AHEAD, -torch.inf).scatter(1, own, -torch.inf)
+    if not is_aimed(labels):
+        return ahead
+    behind = ahead.amax(dim=1, keepdim=True)
+    if softness:
+        weights = ((ahead.detach() - behind.detach()) / softness).softmax(dim=1)
+        mixed = (weights * ahead.clamp_min(-_FAR_AHEAD)).sum(dim=1, keepdim=True)
+        behind = behind.detach() + (mixed - mixed.detach())
+    return torch.full_like(ahead, -torch.inf).scatter(1, own, -behind)
 
 
 def top_rivals(ahead: Tensor, count: int) -> Tensor:
@@ -68,23 +88,27 @@ def top_rivals(ahead: Tensor, count: int) -> Tensor:
 
 
 def of_other_classes(classes: Tensor, labels: Tensor, generator: torch.Generator) -> Tensor:
-    """For each label, a random position in `classes` that holds another, if any does."""
-    differs = classes != labels[:, None]
+    """For each label, a random position in `classes` that an attack may aim at, if there is one."""
+    differs = is_reached(classes.expand(len(labels), -1), labels)
     return (torch.rand(differs.shape, generator=generator, device=labels.device) + differs).argmax(dim=1)
 
 
 def _misclassification(view: View, value: Callable[..., Tensor], labels: Tensor, *more: Tensor) -> Objective:
-    def loss(output: Output, labels: Tensor, *more: Tensor) -> Reading:
+    def loss(output: Output, labels: Tensor, *more: Tensor, softness: float = 0.0) -> Reading:
         logits = view.climbed(output)
-        ahead = leads(logits, labels)
+        ahead = leads(logits, labels, _SOFT_RIVALS * softness)
         return Reading(value(ahead, logits, *more), ahead.amax(dim=1) > view.slack)
 
-    return Objective(view, loss, (labels, *more))
+    return Objective(view, loss, (labels, *more), softens=True)
 
 
 def cross_entropy(view: View, labels: Tensor) -> Objective:
     """The log-odds against the true class. Cross-entropy is their softplus, so both have the same gradient
     direction, but this one does not underflow on confident images."""
+    if is_aimed(labels):
+        return _misclassification(
+            view, lambda _, logits, aim: -leads(logits, aim).logsumexp(dim=1), labels, labels[:, 1]
+        )
     return _misclassification(view, lambda ahead, _: ahead.logsumexp(dim=1), labels)
 
 

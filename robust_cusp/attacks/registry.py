@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from robust_cusp.errors import InputError, unknown_name
 from robust_cusp.models.answers import Access
+from robust_cusp.threats.registry import THREATS
 
 if TYPE_CHECKING:
     from robust_cusp.attacks.task import Run
@@ -105,6 +106,18 @@ _SHORT_NAMES = {
     "art:apgd": "art:AutoProjectedGradientDescent",
     "art:square": "art:SquareAttack",
 }
+
+
+def require_suited(attack: Attack, threat: str, has_target: bool, has_mask: bool) -> None:
+    """Another library's or the user's attack knows nothing of a target, and would only look weak."""
+    kind, is_theirs = THREATS[attack.threat_in(threat)].kind, attack.is_library or attack.is_users
+    if kind == "poses" and attack.name not in (WORST_CASE, ADAPTIVE, *OUTSIDERS):
+        raise InputError(f"{attack.name} changes pixels, which --norm {threat} does not allow. Use worst-case.")
+    if kind == "sparse" and attack.access == "labels":
+        raise InputError(f"Under --norm {threat} the search needs scores, and labels are too little. Use scores-only.")
+    if (has_target and is_theirs and attack.name != REPLAY) or (has_mask and attack.is_library):
+        option = "--target" if has_target else "--mask"
+        raise InputError(f"{attack.name} cannot be told of {option}. Use pgd, apgd or worst-case, or give --replay.")
 
 
 def attack_forms() -> list[str]:

@@ -27,7 +27,7 @@ def replay_attack(source: ImageSource, positions: np.ndarray, largest_eps: float
         # Brought back into the region, other pictures would be mere noise, and the model would look robust.
         distances = torch.cdist(images.flatten(1), clean.flatten(1))
         strangers = distances.amin(dim=1) < 0.99 * distances.diagonal()
-        if (strangers & ~region.around(clean, largest_eps).contains(images)).sum() > len(images) / 4:
+        if (strangers & ~region.like(clean, largest_eps).contains(images)).sum() > len(images) / 4:
             raise InputError(f"Many of the --replay images are closer to another image than to their own. {_ORDER}")
         return images
 

@@ -14,6 +14,7 @@ from robust_cusp.attacks.found import Found
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.models.views.view import View
 from robust_cusp.threats.region import Region
+from robust_cusp.threats.registry import Threat
 
 if TYPE_CHECKING:
     from robust_cusp.attacks.adaptive.detector import Detector
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, eq=False)
 class Task:
     name: str
-    threat: str
+    threat: Threat
     eps: float
     """As it was asked for. The region has one for each image, in float32."""
     diagnosis: Diagnosis

@@ -88,15 +88,16 @@ def _command() -> str:
 def _sweep(kind: str, typed: Typed) -> int:
     options = read_request(kind, typed)
 
+    from robust_cusp.api.suites import run_suite
     from robust_cusp.api.sweeps import run_sweep
     from robust_cusp.cli.printing import show_result
 
-    sweep, folder = run_sweep(kind, options, _command())
-    if sweep is None or folder is None:
+    result, folder = run_suite(options, _command()) if options.threats else run_sweep(kind, options, _command())
+    if result is None or folder is None:
         return 0
-    show_result(sweep, folder)
+    show_result(result, folder)
     # A sweep with no gate asks for figures alone.
-    return NOT_PASSED if sweep.record.verdict != "pass" and (kind == "review" or sweep.settings.is_gated) else 0
+    return NOT_PASSED if result.record.verdict != "pass" and (kind == "review" or result.record.gates) else 0
 
 
 @_with_options

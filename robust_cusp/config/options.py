@@ -53,10 +53,17 @@ class Options(BaseModel, frozen=True, extra="forbid"):
         needs="points")] = None
     attacks: Annotated[dict[str, Any] | None, Option("Attacks", _SWEEPS, "LIST", v.attacks,
         f"From {', '.join(attack_forms())}; or your own as FILE.py:FUNCTION. "
-        "Default for attack: fgm,fgsm,pgd,adaptive, and with --seeds worst-case too. "
+        "Default for attack: fgm,fgsm,pgd,adaptive, and with --seeds or --target worst-case too. "
+        "Beyond linf and l2: worst-case,adaptive. "
         "A review always runs worst-case and adaptive.")] = None
-    norm: Annotated[str | None, Option("Attacks", _ALL, "|".join(THREATS), v.choice("norm", THREATS),
-        "How epsilon is measured. Default: linf.")] = None
+    norm: Annotated[str | None, Option("Attacks", _ALL, "NORM", v.choice("norm", THREATS),
+        "What epsilon is: the change to each pixel (linf, the default); the change's length (l2) or sum (l1); a number "
+        "of pixels (l0); a square's side in pixels (patch); degrees, with a shift (spatial).")] = None
+    target: Annotated[str | None, Option("Attacks", _SWEEPS, "CLASS", v.key,
+        "Only this answer is a success: a name or a number. Images of that class are left out.")] = None
+    mask: Annotated[Any, Option("Attacks", _SWEEPS, "FILE", v.source,
+        "A picture or .npy file of the model's input size. Only its white pixels may change.")] = None
+    threats: Annotated[tuple[dict[str, Any], ...] | None, Option("Attacks", "review", "", v.threats, "")] = None
     steps: Annotated[int | None, Option("Attacks", f"{_SWEEPS} harden", "N", v.whole(1, 100_000),
         "Iterations of pgd (20) and apgd (100).")] = None
     effort: Annotated[str | None, Option("Attacks", _LOADERS, "LEVEL", v.choice("effort", EFFORTS),
@@ -173,6 +180,8 @@ class Options(BaseModel, frozen=True, extra="forbid"):
         "have worked.", True)] = None
     max_undetected: Annotated[Limits | None, Option(_GATES, _SWEEPS, "SHARE[@EPS]", v.gate,
         "Fail if more than this share of images can be made wrong without an alarm.", True)] = None
+    max_target_rate: Annotated[Limits | None, Option(_GATES, _SWEEPS, "SHARE[@EPS]", v.gate,
+        "With --target: fail if more than this share of images can be turned into that class.", True)] = None
     max_drop: Annotated[Limits | None, Option(_GATES, "compare", "SHARE[@EPS]", v.gate,
         "Fail if accuracy fell by more than this share of the images, at EPS or else at any epsilon.", True)] = None
 

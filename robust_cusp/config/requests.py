@@ -1,11 +1,21 @@
 """From options to the settings of a run, with the checks that span several options."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from robust_cusp.attacks.registry import ATTACKS, DEFAULT_ATTACKS, OUTSIDERS, REPLAY, REVIEW_ATTACKS, WORST_CASE
+from robust_cusp.attacks.registry import (
+    ATTACKS,
+    DEFAULT_ATTACKS,
+    OUTSIDERS,
+    REPLAY,
+    REVIEW_ATTACKS,
+    WORST_CASE,
+    Attack,
+    require_suited,
+)
 from robust_cusp.config.files import read_config
 from robust_cusp.config.options import EXPERIMENT_OPTIONS, OPTIONS, Options, flag_of, options_of
 from robust_cusp.errors import InputError
@@ -21,9 +31,11 @@ from robust_cusp.models.networks.recipe import (
     Recipe,
 )
 from robust_cusp.scores.names import SCORE_METHODS
+from robust_cusp.threats.epsilon import parse_eps
 from robust_cusp.threats.registry import DEFAULT_THREAT, THREATS
 
 QUICK_SAMPLES, _HARDENING_SAMPLES = 500, 1000
+_SMALLEST_TURN = 0.25
 _TAKE_A_MODEL = ("failure", "ood", "corruption")
 
 
@@ -37,7 +49,7 @@ def read_request(command: str, given: Mapping[str, Any]) -> Options:
         _check_experiment(options)
     elif command == "harden":
         hardening_settings(options)
-    elif command in ("attack", "review"):
+    elif command in ("attack", "review") and not options.threats:
         sweep_settings(options, review=command == "review")
     base_recipe(options, command)
     return options
@@ -52,7 +64,11 @@ def sample_count(options: Options, default: int | None) -> int | None:
 
 
 def sweep_settings(options: Options, review: bool) -> SweepSettings:
-    named = {eps for gate in (options.fail_under, options.max_undetected) for _, eps in each_limit(gate)} - {None}
+    named = {
+        eps
+        for gate in (options.fail_under, options.max_undetected, options.max_target_rate)
+        for _, eps in each_limit(gate)
+    } - {None}
     if options.eps is None and not named:
         raise InputError(
             f"--eps is missing. Give the attack's size, such as --eps {'8/255' if review else '0.01:0.3'}."
@@ -60,17 +76,47 @@ def sweep_settings(options: Options, review: bool) -> SweepSettings:
     _check_models(options, review)
     built_in = tuple(name for name, given in (options.scores or {}).items() if given == name)
     samples = sample_count(options, QUICK_SAMPLES if options.data is None else None)
-    own: dict[str, Any] = {"review": review, "scores": built_in, "samples": samples, "attacks": ()}
-    own["eps"] = tuple(sorted({*(options.eps or ()), *named}))  # type: ignore[type-var]
+    own: dict[str, Any] = {"review": review, "scores": built_in, "samples": samples, "attacks": (), "mask": None}
+    own["eps"] = tuple(sorted({*_epsilons(options), *named}))  # type: ignore[type-var]
     settings = SweepSettings(**options.fields_of(SweepSettings) | own)
     if 0 in named or (settings.is_gated and max(settings.eps) == 0):
         raise InputError("A gate needs an attack, and epsilon 0 allows none. Give an --eps above 0, such as 8/255.")
     attacks = _attacks(options, settings)
+    _check_threat(options, settings, attacks)
     threats = [ATTACKS[name].threat_in(settings.norm) if name in ATTACKS else settings.norm for name in attacks]
     for threat in dict.fromkeys(threats):
-        THREATS[threat].check(max(settings.eps))
+        THREATS[threat].check(settings.eps)
     # fgm alone is an L2 run.
     return replace(settings, attacks=attacks, norm=settings.norm if settings.norm in threats else threats[0])
+
+
+def _epsilons(options: Options) -> set[float]:
+    """Where only whole numbers are sizes, the points between a range's ends are rounded."""
+    typed, threat = str(options.as_typed("eps")) if options.eps else "", THREATS[options.norm or DEFAULT_THREAT]
+    if threat.is_whole and ":" in typed:
+        threat.check(parse_eps(re.findall(r"[^\s,:'\"\[\]()]+", typed)))
+        return {float(round(eps)) for eps in options.eps or ()}
+    return set(options.eps or ())
+
+
+def _check_threat(options: Options, settings: SweepSettings, attacks: tuple[str, ...]) -> None:
+    has_target, has_mask = options.target is not None, options.mask is not None
+    for name in attacks:
+        require_suited(ATTACKS.get(name) or Attack(name, "", is_users=True), settings.norm, has_target, has_mask)
+    if has_mask and not settings.follows_gradients:
+        raise InputError(f"--norm {settings.norm} moves every pixel, so it takes no --mask. Leave that out.")
+    if not settings.follows_gradients and 0 < max(settings.eps) < _SMALLEST_TURN:
+        raise InputError(
+            f"Under spatial, epsilon is in degrees, and {max(settings.eps):.3g} moves nothing. Give, say, 10."
+        )
+    if has_target and settings.fail_under is not None:
+        raise InputError(
+            "With --target, accuracy is not the question. Give --max-target-rate in place of --fail-under."
+        )
+    if settings.max_target_rate is not None and not has_target:
+        raise InputError("--max-target-rate needs a class to aim at. Add --target CLASS.")
+    if has_target and (options.seeds or 1) > 1:
+        raise InputError("--seeds compares the methods' accuracy, which --target does not measure. Leave one out.")
 
 
 def hardening_settings(options: Options) -> SweepSettings:
@@ -82,8 +128,11 @@ def hardening_settings(options: Options) -> SweepSettings:
     if options.eps is None or len(options.eps) > 1 or not options.eps[0]:
         raise InputError("harden trains against attacks of one size above 0. Give it, such as --eps 2/255.")
     (eps,), threat = options.eps, THREATS[options.norm or DEFAULT_THREAT]
-    threat.check(eps)
-    sizes, samples = {eps / 2, eps, min(2 * eps, threat.largest_eps)}, sample_count(options, _HARDENING_SAMPLES)
+    threat.check([eps])
+    sizes, samples = (
+        {-(-eps // 2) if threat.is_whole else eps / 2, eps, min(2 * eps, threat.largest_eps)},
+        sample_count(options, _HARDENING_SAMPLES),
+    )
     own: dict[str, Any] = {"eps": tuple(sorted(sizes)), "attacks": (WORST_CASE,), "samples": samples, "steps": None}
     return SweepSettings(**options.fields_of(SweepSettings) | own)
 
@@ -93,15 +142,18 @@ def _attacks(options: Options, settings: SweepSettings) -> tuple[str, ...]:
         threat = ATTACKS[name].threat_in(settings.norm)
         return threat == settings.norm or max(settings.eps) <= THREATS[threat].largest_eps
 
-    attacks = list(options.attacks or ([] if settings.review else filter(fits, DEFAULT_ATTACKS)))
-    if (options.seeds or 1) > 1 and not options.attacks:  # a lead under one step may only be masked gradients
+    usual = filter(fits, DEFAULT_ATTACKS) if THREATS[settings.norm].kind == "dense" else REVIEW_ATTACKS
+    attacks = list(options.attacks or ([] if settings.review else usual))
+    if (
+        (options.seeds or 1) > 1 or options.target
+    ) and not options.attacks:  # a lead under one step may only be masked gradients
         attacks.append(WORST_CASE)
     if options.replay is not None:
         attacks.append(REPLAY)
     elif REPLAY in attacks:
         raise InputError("The attack replay needs its images. Add --replay FILE.")
     if options.queries and not set(attacks) & set(OUTSIDERS):  # for a black box, these are its worst case
-        attacks += OUTSIDERS
+        attacks += OUTSIDERS[: 1 if THREATS[settings.norm].kind == "sparse" else None]
     # A gate may only rest on the strongest attacks.
     if settings.review or settings.max_undetected is not None:
         attacks += REVIEW_ATTACKS
@@ -137,7 +189,11 @@ def base_recipe(options: Options, command: str) -> Recipe:
     if batch_size == 1:
         raise InputError("Batch norm cannot train on one image at a time. Give --batch-size 2 or more.")
     eps, norm = options.adversarial_training or 0.0, options.norm or DEFAULT_THREAT
-    THREATS[norm].check(eps, "--adversarial-training")
+    THREATS[norm].check([eps], "--adversarial-training")
+    if THREATS[norm].kind == "poses" and (eps or command == "harden" or options.experiment == "hardening"):
+        raise InputError(
+            f"Adversarial training follows a gradient, and --norm {norm} has none. Train on turned images."
+        )
     if options.dissolve and not eps:
         raise InputError("--dissolve needs attacked images to learn from. Add --adversarial-training EPS.")
     suited = SUITED.get(
@@ -176,4 +232,4 @@ def _check_experiment(options: Options) -> None:
         raise InputError("A trained model has seen all its classes. Give unfamiliar images with --other DATA.")
     if not any(options.rates or [True]):
         raise InputError("--rates flips nothing. Give a share above 0, such as 0.3.")
-    THREATS[options.norm or DEFAULT_THREAT].check(max(options.eps or [0]))
+    THREATS[options.norm or DEFAULT_THREAT].check(options.eps or ())

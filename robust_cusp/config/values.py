@@ -22,9 +22,9 @@ Parser = Callable[..., Any]
 # A score's name heads a column beside these.
 _SAMPLE_COLUMNS = (
     "model", "attack", "norm", "eps", "index", "label", "prediction", "perturbation", "target_score", "breaking_eps",
-    "broken_by", "queries", "seed", "source_file",
+    "broken_by", "queries", "seed", "source_file", "target",
 )  # fmt: skip
-_MAX_CLASSES_BYTES = 2**24
+_MAX_CLASSES_BYTES, _MOST_THREATS = 2**24, 50
 
 
 def whole(least: int, most: int) -> Parser:
@@ -56,11 +56,13 @@ share = number(0, 1, "a share from 0 to 1, such as 0.5 for 50%")
 def gate(value: Any) -> Limits:
     """A share, or several, each of which may name its epsilon. From Python or TOML, also shares by epsilon."""
     typed = [f"{limit}@{eps}" for eps, limit in value.items()] if isinstance(value, Mapping) else items(value)
-    typed = items(",".join(typed))
-    if not typed or re.match(r"0,[0-9]", ",".join(typed)):
+    lists = [items(part) for part in (typed if isinstance(value, Mapping | list | tuple) else [value])]
+    if not all(lists) or not lists or any(re.match(r"0,[0-9]", ",".join(one)) for one in lists):
         raise ValueError("a share with a decimal point, such as 0.5 for 50%")
+    if any(len({"@" in part for part in one}) > 1 for one in lists):
+        raise ValueError("each share with its own epsilon, such as 0.5@1/255,0.5@2/255")
     limits: list[tuple[float, float | None]] = []
-    for limit, at, eps in (part.partition("@") for part in typed):
+    for limit, at, eps in (part.partition("@") for one in lists for part in one):
         try:
             (size,) = parse_eps(eps) if at else (None,)
         except ValueError:
@@ -256,3 +258,13 @@ def tables(value: Any) -> dict[str, dict[str, Any]]:
         if not attack_named(name).is_library:
             raise InputError(f"attack-settings are for library attacks, not {name}. Use --steps or --effort.")
     return {attack_named(name).name: dict(table) for name, table in value.items()}
+
+
+def threats(value: Any) -> tuple[dict[str, Any], ...]:
+    if (
+        not isinstance(value, list)
+        or not 0 < len(value) <= _MOST_THREATS
+        or not all(isinstance(one, Mapping) for one in value)
+    ):
+        raise ValueError(f"up to {_MOST_THREATS} tables, each under a line [[threats]]")
+    return tuple({str(key).replace("-", "_"): given for key, given in one.items()} for one in value)

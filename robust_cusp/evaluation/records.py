@@ -79,6 +79,8 @@ class ModelRecord(BaseModel):
     access: Access = "weights"
     queries: int | None = None
     """All that it was sent as a black box."""
+    target: int | None = None
+    """The class that the attacks aimed at."""
     surrogates: list[str] = []
     harden_with: list[str] | None = None
     """The options of `robust-cusp harden` for this model and its data, if it can be hardened."""
@@ -128,6 +130,8 @@ class HardeningRecord(BaseModel):
     epochs: list[tuple[float, float]]
     """After each, validation accuracy under PGD and on clean images."""
     kept_epoch: int
+    test_from_pool: bool
+    """The data had no training part, so it is used up."""
     weights: str = ""
 
 
@@ -161,6 +165,17 @@ class ComparisonRecord(RunRecord):
     gates: list[GateRecord] = []
     findings: list[Finding] = []
     tables: list[str]
+
+
+class SuiteRecord(RunRecord):
+    data: DataRecord
+    threats: list[str]
+    """The folder of each threat's own review."""
+    fail_under: float | None
+    """For the share that survives them all."""
+    verdict: Status
+    gates: list[GateRecord] = []
+    findings: list[Finding] = []
 
 
 class StudyRecord(RunRecord):

@@ -15,6 +15,7 @@ from robust_cusp.evaluation.intervals import Measure, lead
 from robust_cusp.evaluation.results import Sweep, with_interval
 from robust_cusp.evaluation.settings import Limits, each_limit
 from robust_cusp.evaluation.verdicts import Gate, Verdict, accuracy_doubts, counted_doubts, held_at
+from robust_cusp.runtime.storage import digest_of
 from robust_cusp.threats.epsilon import format_eps
 
 
@@ -69,16 +70,26 @@ class Pair:
         """For "old" and "new", why that run is inconclusive."""
         return {"old": counted_doubts(self.old, self.old_model), "new": counted_doubts(self.new, self.model)}
 
+    @property
+    def is_a_trade(self) -> bool:
+        """Hardening pays for robustness with clean accuracy. It is a trade if it clearly gains over twice what it
+        pays, which one class for every image does not."""
+        attacked = self.curve.iloc[1:]
+        gains = attacked.loc[attacked["verdict"] == "better", "difference"]
+        return bool((gains > -2 * self.curve["difference"][0]).any())
+
+    @property
+    def weak_attacks(self) -> tuple[Check, ...]:
+        is_weak = not any(map(converges, self.new.models[self.model].attacks))
+        return (Check("weak-attacks", "These attacks alone cannot show that a model is robust."),) * is_weak
+
     def gates(self, limits: Limits | None) -> Iterator[Gate]:
         curve = self.curve.set_index("eps").assign(drop=lambda rows: 0.0 - rows["difference"])
-        attacked, doubts = curve.iloc[1:], self.doubts["new"] + self.doubts["old"]
+        attacked, doubts = curve.iloc[1:], self.doubts["new"] + self.doubts["old"] + self.weak_attacks
         if attacked.empty and limits is not None:
             raise InputError("A gate needs an attack, and epsilon 0 allows none. Compare runs with an --eps above 0.")
-        if not any(map(converges, self.new.models[self.model].attacks)):
-            doubts += (Check("weak-attacks", "These attacks alone cannot show that a model is robust."),)
         for limit, named in each_limit(limits):
-            # Hardening pays for robustness with clean accuracy. With no such gain, a clean loss is a drop too.
-            rows = curve if named is not None or not attacked["verdict"].eq("better").any() else attacked
+            rows = attacked if named is None and self.is_a_trade else curve
             eps, drop = held_at(rows, None if named is None else _in_run(named, curve.index), "drop")
             # A drop from a figure that may be too high proves nothing.
             is_missed = drop > limit and not (eps and accuracy_doubts(self.old, self.old_model))
@@ -143,6 +154,10 @@ def _conditions(sweep: Sweep, model: str) -> dict[str, Any]:
         "the number of images": sweep.record.data.images,
         "the images' shape": "x".join(map(str, record.image_shape)),
         "the norm": settings.norm,
+        "the target": "none" if record.target is None else record.class_name(record.target),
+        "the mask": f"{settings.mask.pixels.sum()} pixels, {digest_of(settings.mask.bits)[:8]}"
+        if settings.mask
+        else "none",
         "the epsilons": ", ".join(format_eps(eps, digits=6) for eps in settings.eps if eps),
         "the attacker's access": record.access,
         "the limit on queries": settings.query_limit if record.queries else settings.queries,

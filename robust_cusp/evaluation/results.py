@@ -29,7 +29,9 @@ def with_interval(name: str, hits: Any) -> dict[str, float]:
 
 
 def is_wrong(rows: pd.DataFrame) -> pd.Series:
-    return rows["prediction"] != rows["label"]
+    """Where the attacker has won. With a target that takes the target, so every accuracy below is then the share of
+    images that withstand the attack."""
+    return rows["prediction"] == rows["target"] if "target" in rows else rows["prediction"] != rows["label"]
 
 
 def is_flagged(rows: pd.DataFrame, score: str) -> pd.Series:
@@ -193,6 +195,43 @@ class Sweep:
             for eps in self.settings.eps
         )
 
+    @property
+    def target(self) -> str | None:
+        """The name of the class that the attacks aimed at."""
+        record = self.record.models[0]
+        return None if record.target is None else record.class_name(record.target)
+
+    def as_shown(self, rows: Any) -> Any:
+        """A table or a row of accuracies. With a target, its target rates stand in their place."""
+        if self.target is None:
+            return rows
+        shown = rows.copy()
+        for name, other in (("", ""), ("_low", "_high"), ("_high", "_low")):
+            shown[f"accuracy{name}"] = 1 - rows[f"accuracy{other}"]
+        return shown
+
+    def plain_accuracy(self, model: str, attack: str = "clean", eps: float = 0.0) -> dict[str, float]:
+        """With its interval. An attack that aims at a target does not try to lower it."""
+        clean, rows = self.clean[model], self.rows(model, attack, eps)
+        is_lost = clean.index.isin(rows["index"][rows["prediction"] != rows["label"]])
+        return with_interval("accuracy", (clean["prediction"] == clean["label"]).to_numpy() & ~is_lost)
+
+    def _with_target_rates(self, tables: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
+        def rates(table: pd.DataFrame) -> pd.DataFrame:
+            return self.as_shown(table).rename(columns=lambda name: name.replace("accuracy", "target_rate"))
+
+        summary = tables["summary"]
+        plain = pd.DataFrame(self.plain_accuracy(row.model, row.attack, row.eps) for row in summary.itertuples())
+        clean = plain["accuracy"].groupby(summary["model"]).transform("first")
+        target_rates = rates(summary.drop(columns="accuracy_drop")).filter(like="target_rate")
+        tables["summary"] = summary.assign(**plain, accuracy_drop=clean - plain["accuracy"]).join(target_rates)
+        if "queries" in tables:
+            tables["queries"] = rates(tables["queries"])
+        if (comparison := tables.get("comparison")) is not None:
+            comparison = comparison.assign(accuracy_difference=0 - comparison["accuracy_difference"])
+            tables["comparison"] = comparison.rename(columns={"accuracy_difference": "target_rate_difference"})
+        return {name: table for name, table in tables.items() if name != "drop_intervals"}
+
     def curve(self, model: str) -> pd.DataFrame:
         """One model's `envelope`, by epsilon."""
         return self.envelope[self.envelope["model"] == model].set_index("eps")
@@ -239,7 +278,7 @@ class Sweep:
             {"model": model, "score": score, "n_errors": int(wrong.sum())}
             | {"auroc": auroc(rows[score].to_numpy()[wrong], rows[score].to_numpy()[~wrong])}
             for model, rows in self.clean.items()
-            for wrong in [is_wrong(rows).to_numpy()]
+            for wrong in [(rows["prediction"] != rows["label"]).to_numpy()]
             for score in self.models[model].scores
         )
 
@@ -279,7 +318,8 @@ class Sweep:
         }
         tables |= {"against_softmax": self.against_softmax} if len(self.against_softmax) else {}
         tables |= {"queries": self.by_queries} if len(self.by_queries) else {}
-        return tables | ({"comparison": self.comparison} if len(self.models) > 1 else {})
+        tables |= {"comparison": self.comparison} if len(self.models) > 1 else {}
+        return tables if self.target is None else self._with_target_rates(tables)
 
 
 @dataclass

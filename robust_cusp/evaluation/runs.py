@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -16,12 +16,21 @@ from filelock import FileLock, Timeout
 
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.evaluation.migrations import from_format_1
-from robust_cusp.evaluation.records import FORMAT_VERSION, ComparisonRecord, RunRecord, StudyRecord, SweepRecord
+from robust_cusp.evaluation.records import (
+    FORMAT_VERSION,
+    ComparisonRecord,
+    RunRecord,
+    StudyRecord,
+    SuiteRecord,
+    SweepRecord,
+)
 from robust_cusp.evaluation.results import Comparison, Study, Sweep
 from robust_cusp.evaluation.saved_images import ImageFolder, image_index
 from robust_cusp.evaluation.seeds import SeedSweep
+from robust_cusp.evaluation.suites import Suite
 from robust_cusp.runtime.storage import digest_of, read_sealed, write_json, write_sealed
 
+Finished = Sweep | Study | Comparison | Suite
 _UNFINISHED = ".unfinished"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
@@ -43,7 +52,7 @@ class RunFolder:
     def store(self, key: str, content: bytes) -> None:
         write_sealed(self.unfinished / f"{key}.piece", content)
 
-    def write_tables(self, result: Sweep | Study | Comparison) -> None:
+    def write_tables(self, result: Finished) -> None:
         for name, table in result.tables().items():
             write_csv(table, self.path / f"{name}.csv")
 
@@ -55,9 +64,10 @@ class RunFolder:
             file.replace(f"{file}.changed")
         return [file.name for file in changed]
 
-    def write_results(self, result: Sweep | Study | Comparison) -> None:
+    def write_results(self, result: Finished) -> None:
         self.write_tables(result)
-        _write_arrays(self.path / "gallery.npz", result.gallery)
+        if not isinstance(result, Suite):
+            _write_arrays(self.path / "gallery.npz", result.gallery)
         if isinstance(result, Sweep):
             _write_arrays(self.path / "probes.npz", result.probes)
             result.samples.to_parquet(self.path / "samples.parquet", index=False, compression="zstd")
@@ -238,7 +248,7 @@ def _damaged(folder: Path, cause: str) -> InputError:
     )
 
 
-def read_run(folder: Path) -> Sweep | Study | Comparison:
+def read_run(folder: Path) -> Finished:
     record = read_record(folder)
     if record.get("kind") == "train":
         raise InputError(f"{folder} holds trained models, not results. Attack one with --model {folder}/METHOD.")
@@ -246,6 +256,8 @@ def read_run(folder: Path) -> Sweep | Study | Comparison:
         for name, checksum in record.get("files", {}).items():
             if _checksum(folder / name) != checksum:
                 raise ValueError(f"{name} is not as it was written")
+        if record["kind"] == "suite":
+            return Suite(SuiteRecord(**record), [cast(Sweep, read_run(folder / name)) for name in record["threats"]])
         gallery = _read_arrays(folder / "gallery.npz")
         if "tables" in record:
             tables = {name: _read_csv(folder / f"{name}.csv") for name in record["tables"]}

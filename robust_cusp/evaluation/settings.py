@@ -6,7 +6,8 @@ from typing import Any
 
 from robust_cusp.attacks.registry import DEFAULT_QUERIES, DEFAULT_STEPS, Attack
 from robust_cusp.models.answers import ACCESSES, Access
-from robust_cusp.threats.registry import DEFAULT_THREAT
+from robust_cusp.threats.masks import Mask
+from robust_cusp.threats.registry import DEFAULT_THREAT, THREATS
 
 EFFORTS = ("quick", "standard", "thorough")
 Limits = float | tuple[tuple[float, float | None], ...]
@@ -38,6 +39,14 @@ class SweepSettings:
     access: Access | None = None
     """As the user declared it."""
     queries: int | None = None
+    target: str | None = None
+    """As the user named it."""
+    max_target_rate: Limits | None = None
+    mask: Mask | None = None
+
+    @property
+    def follows_gradients(self) -> bool:
+        return THREATS[self.norm].kind != "poses"
 
     @property
     def query_limit(self) -> int:
@@ -48,7 +57,7 @@ class SweepSettings:
 
     @property
     def is_gated(self) -> bool:
-        return self.fail_under is not None or self.max_undetected is not None
+        return any(gate is not None for gate in (self.fail_under, self.max_undetected, self.max_target_rate))
 
     def steps_of(self, attack: Attack) -> int:
         return self.steps or attack.steps or DEFAULT_STEPS

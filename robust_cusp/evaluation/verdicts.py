@@ -95,6 +95,11 @@ def _gates(sweep: Sweep, model: str) -> Iterator[Gate]:
         eps, value = held_at(sweep.curve(model), named, "accuracy", lowest=True)
         verdict = Verdict.of(value >= limit, record.doubts())
         yield Gate("fail-under", model, limit, eps, named is not None, value, images, verdict)
+    for limit, named in each_limit(sweep.settings.max_target_rate):
+        eps, withstood = held_at(sweep.curve(model), named, "accuracy", lowest=True)
+        value = (images - round(withstood * images)) / images
+        verdict = Verdict.of(value <= limit, record.doubts())
+        yield Gate("max-target-rate", model, limit, eps, named is not None, value, images, verdict)
     for limit, named in each_limit(sweep.settings.max_undetected):
         eps, value = held_at(sweep.slipped(model), named, "undetected_error")
         verdict = Verdict.of(value <= limit, record.doubts(*record.targets))

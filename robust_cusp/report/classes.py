@@ -42,6 +42,11 @@ def weakest_classes(sweep: Sweep, model: str) -> WeakClasses:
 
 def classes_table(sweep: Sweep, model: str) -> Table:
     weak = weakest_classes(sweep, model)
+    if sweep.target:
+        rates = sweep.as_shown(weak.table).to_dict("records")
+        rows = [[row["name"], str(row["n"]), wording.with_interval(row, "accuracy")] for row in rates]
+        title = f"The classes that {model} most often calls {sweep.target} at {eps_text(sweep.norm, weak.eps)}"
+        return Table(title, ["Class", "Images", "Target rate"], rows)
     rows = [
         [row["name"], row["becomes"], str(row["n"]), percent(row["clean"]), wording.with_interval(row, "accuracy")]
         for row in weak.table.to_dict("records")

@@ -38,14 +38,23 @@ _WHEN_CLEAN = {"better": " It is more accurate on clean images.", "worse": " It 
 
 def comparison_findings(pairs: list[Pair], gates: list[Gate]) -> list[Finding]:
     found = [gate_finding(gate_record(gate)) for gate in gates]
-    told = set()
     for pair in pairs:
         for side, (check, *_) in ((side, doubts) for side, doubts in pair.doubts.items() if doubts):
             message = f"The {side} run of {pair.model} is inconclusive. {str(check.seen).rstrip('.')}. {check.advice}"
             found.append(Finding(check.id, "warning", message.strip()))
-            told.add(check.id)
-    for check in {gate.verdict.reasons[0] for gate in gates if gate.verdict.reasons}:
-        found += [Finding(check.id, "warning", f"{check.seen} {check.advice}")] * (check.id not in told)
+        found += [Finding(check.id, "warning", f"{check.seen} {check.advice}") for check in pair.weak_attacks]
+        if gates and pair.is_a_trade and (loss := -pair.curve["difference"][0]) > min(gate.limit for gate in gates):
+            message = f"{pair.model} lost {100 * loss:.1f} points on clean images. It gained far more under attack"
+            found.append(Finding("trade", "warning", f"{message}, so only a gate at @0 counts that."))
+        if (record := pair.new.models[pair.model]).queries and pair.new.settings.follows_gradients:
+            limit = f"within {pair.new.settings.query_limit:,} queries an image"
+            message = f"{pair.model} was attacked through its {record.access} alone, {limit}."
+            found.append(Finding("black-box", "warning", f"{message} An attacker with the weights would do far more."))
+        if record.target is not None:
+            message = (
+                f"Accuracy here is the share of images that were not turned into {record.class_name(record.target)}."
+            )
+            found.append(Finding("target", "warning", message))
     old, new = (run.record.versions["robust-cusp"] for run in (pairs[0].old, pairs[0].new))
     if old != new:
         message = f"robust-cusp {old} made the old run and {new} the new, so their attacks differ a little too."
@@ -53,7 +62,7 @@ def comparison_findings(pairs: list[Pair], gates: list[Gate]) -> list[Finding]:
     if 1 in (pairs[0].old.record.format_version, pairs[0].new.record.format_version):
         message = "robust-cusp 0.2.0 missed some masked gradients. Repeat its run before you rely on a good result."
         found.append(Finding("earlier-release", "warning", message))
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _curves(comparison: Comparison) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -185,7 +194,6 @@ def comparison_figures(comparison: Comparison) -> dict[str, CaptionedFigure]:
         for _, curve in _curves(comparison)
         for row in ([row for _, row in curve.iloc[1:].iterrows()] if named is None else [_nearest(curve, named)])
     ]
-    figure = curves.accuracy_curves(both, clean, doubted, record.settings.norm, floors)
     difference, ((axes,),) = style.grid(1, 1, width=4.4)
     axes.axhline(0, color="black", linewidth=0.8)
     colours = style.colours(record.leading_eps)
@@ -198,6 +206,6 @@ def comparison_figures(comparison: Comparison) -> dict[str, CaptionedFigure]:
         style.legend(difference, {model: {"color": colour, "marker": "o"} for model, colour in colours.items()})
     caption = "On the same images. The band is a 95% interval, for all epsilons together."
     return {
-        "accuracy": CaptionedFigure(figure, "Accuracy under all attacks together", "Bands are 95% intervals."),
+        "accuracy": curves.curves_figure("Accuracy", both, clean, doubted, record.settings.norm, floors),
         "difference": CaptionedFigure(difference, "The difference in accuracy", caption),
     }

@@ -6,7 +6,6 @@ from typing import Any
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from robust_cusp.attacks.registry import EIGHT_BIT, REVIEW_ATTACKS, WORST_CASE
 from robust_cusp.evaluation.results import Sweep
@@ -16,8 +15,9 @@ from robust_cusp.evaluation.verdicts import accuracy_doubts
 from robust_cusp.report import style
 from robust_cusp.report.style import CaptionedFigure
 from robust_cusp.report.tables import shown_epsilons
-from robust_cusp.report.wording import eps_text
+from robust_cusp.report.wording import eps_text, measure_of
 
+Gates = Iterable[tuple[float, float | None]]
 _OVER_SEEDS = " Each seed is a faint line behind the mean."
 GATE_LINE: dict[str, Any] = {"color": "#b3261e", "linestyle": (0, (4, 2)), "linewidth": 1.4}
 GATE_MARK: dict[str, Any] = {
@@ -56,23 +56,37 @@ def _faint(axes: Axes, rows: pd.DataFrame, column: str, colour: str) -> None:
     axes.plot(rows["eps"], rows[column], color=colour, alpha=0.3, linewidth=0.6, marker="." if len(rows) == 1 else None)
 
 
+def curves_of(sweep: Sweep) -> tuple[dict[str, pd.DataFrame], dict[str, Any], list[str], str, Gates]:
+    """As `draw_curves` takes them."""
+    return (
+        {model: sweep.as_shown(sweep.curve(model)).reset_index() for model in sweep.models},
+        {model: sweep.as_shown(sweep.clean_accuracy(model)) for model in sweep.models},
+        [model for model in sweep.models if accuracy_doubts(sweep, model)],
+        sweep.norm,
+        each_limit(sweep.settings.max_target_rate if sweep.target else sweep.settings.fail_under),
+    )
+
+
 def overview_figure(sweep: Sweep) -> CaptionedFigure:
-    curves = {model: sweep.curve(model).reset_index() for model in sweep.models}
-    clean = {model: sweep.clean_accuracy(model) for model in sweep.models}
-    doubted = [model for model in sweep.models if accuracy_doubts(sweep, model)]
-    figure = accuracy_curves(curves, clean, doubted, sweep.norm, each_limit(sweep.settings.fail_under))
-    return CaptionedFigure(figure, "Accuracy under all attacks together", "Bands are 95% intervals.")
+    return curves_figure(measure_of(sweep), *curves_of(sweep))
 
 
-def accuracy_curves(
+def curves_figure(measure: str, *curves: Any) -> CaptionedFigure:
+    figure, ((axes,),) = style.grid(1, 1, width=4.4, height=2.35)
+    style.legend(figure, draw_curves(axes, *curves))
+    axes.set_ylabel(measure)
+    return CaptionedFigure(figure, f"{measure} under all attacks together", "Bands are 95% intervals.")
+
+
+def draw_curves(
+    axes: Axes,
     curves: dict[str, pd.DataFrame],
     clean: dict[str, Any],
     doubted: Collection[str],
     norm: str,
-    gates: Iterable[tuple[float, float | None]] = (),
-) -> Figure:
-    """One panel with a curve for each model, and each gate as a line or, at its own epsilon, a mark."""
-    figure, ((axes,),) = style.grid(1, 1, width=4.4, height=2.35)
+    gates: Gates,
+) -> dict[str, dict[str, Any]]:
+    """A curve for each model, and each gate as a line or, at its own epsilon, a mark. Returns the legend's entries."""
     epsilons, entries = list(next(iter(curves.values()))["eps"]), dict[str, dict[str, Any]]()
     is_geometric = style.is_geometric(epsilons) and epsilons[-1] > 10 * epsilons[0]
     from_zero = not is_geometric and epsilons[0] > 0
@@ -84,7 +98,7 @@ def accuracy_curves(
             axes.axhline(clean[model]["accuracy"], color=colour, linewidth=0.8, linestyle=":")
         entries["inconclusive: " * (model in doubted) + model] = {"color": colour, "marker": "o"} | look
     if is_geometric:
-        entries["clean accuracy"] = {"color": style.GREY, "linestyle": ":"}
+        entries["on clean images"] = {"color": style.GREY, "linestyle": ":"}
     for limit, eps in gates:
         if eps is None:
             axes.axhline(limit, **GATE_LINE)
@@ -92,13 +106,12 @@ def accuracy_curves(
             axes.plot([eps], [limit], **GATE_MARK, zorder=5)
         entries.setdefault("gate", GATE_LINE if eps is None else GATE_MARK)
     style.eps_axis(axes, [0.0] * from_zero + epsilons, norm)
-    style.share_axis(axes, "Accuracy")
-    style.legend(figure, entries)
-    return figure
+    style.share_axis(axes, "")
+    return entries
 
 
 def accuracy_figure(sweep: Sweep) -> CaptionedFigure:
-    table, colours, attacks = sweep.accuracy, style.colours(sweep.models), attacks_of(sweep)
+    table, colours, attacks = sweep.as_shown(sweep.accuracy), style.colours(sweep.models), attacks_of(sweep)
     epsilons = list(sweep.settings.eps)
     from_zero = not style.is_geometric(epsilons) and epsilons[0] > 0
     figure, panels = style.wrapped_grid(len(attacks), sharey=True)
@@ -113,20 +126,21 @@ def accuracy_figure(sweep: Sweep) -> CaptionedFigure:
                 axes.axhline(own["accuracy"].iloc[0], color=colour, linewidth=0.8, linestyle=":")
         axes.set_title(attack)
         style.eps_axis(axes, [0.0] * from_zero + epsilons, table.loc[table["attack"] == attack, "norm"].iloc[0])
-        style.share_axis(axes, "Accuracy")
+        style.share_axis(axes, measure_of(sweep))
     doubted = [model for model in colours if accuracy_doubts(sweep, model)]
     entries: dict[str, dict[str, Any]] = {
         "inconclusive: " * (model in doubted) + model: {"color": colour, "marker": "o"}
         for model, colour in colours.items()
     }
-    style.legend(figure, entries | {"clean accuracy": {"color": style.GREY, "linestyle": ":"}})
-    caption = "Bands are 95% intervals. An image that is wrong when clean counts as wrong under every attack."
+    style.legend(figure, entries | {"on clean images": {"color": style.GREY, "linestyle": ":"}})
+    caption = "Bands are 95% intervals."
+    caption += " An image that is wrong when clean counts as wrong under every attack." * (not sweep.target)
     caption += _OVER_SEEDS * bool(_several(sweep))
     if doubted:
-        caption += " The true curve of an inconclusive model may lie far lower."
+        caption += " The true curve of an inconclusive model may be far worse."
     if table["norm"].nunique() > 1:
         caption += " An L2 epsilon allows far less change than the same L∞ epsilon, so compare panels of one norm only."
-    return CaptionedFigure(figure, "Accuracy under each attack", caption)
+    return CaptionedFigure(figure, f"{measure_of(sweep)} under each attack", caption)
 
 
 def detection_figure(sweep: Sweep) -> CaptionedFigure | None:
@@ -197,6 +211,7 @@ def difference_figure(sweep: SeedSweep) -> CaptionedFigure | None:
 def queries_figure(sweep: Sweep) -> CaptionedFigure | None:
     if (table := sweep.by_queries).empty:
         return None
+    table = sweep.as_shown(table)
     searches, epsilons = list(table.groupby(["model", "attack"], sort=False)), shown_epsilons(sweep, 5)
     shades = dict(zip(epsilons, sns.color_palette("crest", len(epsilons)).as_hex(), strict=True))
     figure, panels = style.wrapped_grid(len(searches), sharey=True)
@@ -206,19 +221,18 @@ def queries_figure(sweep: Sweep) -> CaptionedFigure | None:
             curve = rows[rows["eps"] == eps]
             axes.plot(curve["queries"], curve["accuracy"], color=shade, marker="o", markersize=3)
             if has_weights:
-                axes.axhline(
-                    sweep.right[model, WORST_CASE, sweep.norm, eps].mean(), color=shade, linewidth=0.9, linestyle=":"
-                )
+                with_weights = sweep.as_shown(sweep.curve(model)).loc[eps, "accuracy"]
+                axes.axhline(with_weights, color=shade, linewidth=0.9, linestyle=":")
         search = f"{sweep.models[model].access} only" if attack == WORST_CASE else attack.replace("-", " ")
         axes.set(
             xscale="log",
             xlabel="Queries an image, on average",
             title=style.text(f"{model}: " * (len(sweep.models) > 1) + search),
         )
-        style.share_axis(axes, "Accuracy")
+        style.share_axis(axes, measure_of(sweep))
     entries: dict[str, dict[str, Any]] = {eps_text(sweep.norm, eps): {"color": shade} for eps, shade in shades.items()}
     if has_weights:
         entries["with the weights"] = {"color": style.GREY, "linestyle": ":"}
     style.legend(figure, entries)
-    caption = "A curve that is still falling at its end would fall further with more queries."
-    return CaptionedFigure(figure, "Accuracy against queries", caption)
+    caption = "A curve that has not levelled off at its end would go further with more queries."
+    return CaptionedFigure(figure, f"{measure_of(sweep)} against queries", caption)

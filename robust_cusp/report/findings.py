@@ -19,7 +19,16 @@ from robust_cusp.report.gates import gate_finding, gate_record
 from robust_cusp.report.hardening import hardening_findings
 from robust_cusp.report.headlines import robustness_headline
 from robust_cusp.report.leads import method_findings, softmax_findings
-from robust_cusp.report.wording import decimal, eps_in_words, eps_text, interval, listed, percent
+from robust_cusp.report.wording import (
+    decimal,
+    eps_in_words,
+    eps_text,
+    interval,
+    listed,
+    percent,
+    threat_in_words,
+    with_interval,
+)
 
 _COLLAPSED_RECALL = 0.2
 _ANSWERS = {"no": "cannot be relied on", "yes": "held up", "undecided": "is undecided"}
@@ -85,7 +94,15 @@ def _detector_severity(sweep: Sweep, model: str, answers: Collection[str]) -> st
 def _robustness(sweep: Sweep) -> Iterator[Finding]:
     accuracy, norm = sweep.accuracy, sweep.norm
     for model in sweep.models:
+        severity, headline = robustness_headline(sweep, model)
+        # Where there is a gate, that says whether the loss matters.
+        yield Finding("robustness", "info" if sweep.settings.is_gated else severity, headline.format(model))
         clean, curve = sweep.clean_accuracy(model), sweep.curve(model).reset_index()
+        if sweep.target:
+            rate = sweep.as_shown(curve).iloc[-1]
+            message = f"When an attacker may {threat_in_words(sweep, rate['eps'])}, {model} gives it for at least"
+            yield Finding("robustness", "info", f"{message} {with_interval(rate, 'accuracy')} of the images.")
+            continue
         curve = curve[curve["eps"] > 0] if (curve["eps"] > 0).any() else curve
         # The first epsilon that leaves nothing says more than the last one, unless it is too fine for 8-bit files.
         emptied = curve["accuracy"].min() == 0 and not sweep.settings.review
@@ -102,16 +119,13 @@ def _robustness(sweep: Sweep) -> Iterator[Finding]:
         own = accuracy[accuracy["model"] == model]
         if len(saved := own[(own["attack"] == EIGHT_BIT) & (own["eps"] == last["eps"])]):
             message += f". If the attacker must use 8-bit image files, that is {percent(saved['accuracy'].iloc[0])}"
-        severity, headline = robustness_headline(sweep, model)
-        # Where there is a gate, that says whether the loss matters.
-        yield Finding("robustness", "info" if sweep.settings.is_gated else severity, headline.format(model))
         yield Finding("robustness", "info", f"{message}.")
 
 
 def _from_outside(sweep: Sweep) -> Iterator[Finding]:
-    limit, eps = sweep.settings.query_limit, sweep.settings.eps[-1]
+    limit, eps, kept = sweep.settings.query_limit, sweep.settings.eps[-1], "unturned" if sweep.target else "right"
     for model, record in sweep.models.items():
-        if record.queries:
+        if record.queries and sweep.settings.follows_gradients:
             yield Finding(
                 "black-box",
                 "warning",
@@ -123,7 +137,8 @@ def _from_outside(sweep: Sweep) -> Iterator[Finding]:
                 "black-box",
                 "info",
                 f"{model}: within {limit:,} queries an image, an outsider with {attack.replace('-', ' ')} leaves "
-                f"{percent(sweep.right[model, attack, sweep.norm, eps].mean())} right at {eps_text(sweep.norm, eps)}.",
+                f"{percent(sweep.right[model, attack, sweep.norm, eps].mean())} {kept} "
+                f"at {eps_text(sweep.norm, eps)}.",
             )
 
 
@@ -166,6 +181,7 @@ def _detection(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
 
 
 def _comparison(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
+    good = "resistant" if sweep.target else "accurate"
     for (model, reference), rows in sweep.comparison.groupby(["model", "reference"], sort=False):
         leads = outcome.leads[outcome.leads["model"] == model]
         clear, withheld, parts = leads[leads["stands"]], leads[~leads["stands"]], []
@@ -181,7 +197,7 @@ def _comparison(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
                     else f"under {top['attack']} at {eps_text(top['norm'], top['eps'])}"
                 )
                 parts.append(
-                    f"{word} accurate in {len(side)} of {len(rows)} settings (by up to "
+                    f"{word} {good} in {len(side)} of {len(rows)} settings (by up to "
                     f"{abs(top['accuracy_difference']) * 100:.1f} points, "
                     f"{where})"
                 )

@@ -1,5 +1,7 @@
 """Gates and verdicts in words."""
 
+from math import isnan
+
 from robust_cusp.evaluation.records import Finding, GateRecord, Status, SweepRecord
 from robust_cusp.evaluation.verdicts import Gate
 from robust_cusp.report.wording import percent
@@ -9,6 +11,7 @@ from robust_cusp.threats.epsilon import format_eps
 _MEASURES = {
     "fail-under": ("worst-case accuracy", "far lower"),
     "max-undetected": ("the share wrong and unflagged", "far higher"),
+    "max-target-rate": ("the target rate", "far higher"),
     "max-drop": ("the drop in accuracy", "another"),
 }
 _VERBS = {"pass": "passes", "fail": "fails", "inconclusive": "cannot pass"}
@@ -41,11 +44,14 @@ def gate_record(gate: Gate) -> GateRecord:
     status, (measure, truth) = gate.verdict.status, _MEASURES[gate.name]
     option = as_typed(gate.name, gate.limit, gate.eps if gate.is_at_one_eps else None)
     where = "on clean images" if gate.eps == 0 else f"at ε = {format_eps(gate.eps)}"
+    measure, where = ("the share that survives every threat", "") if isnan(gate.eps) else (measure, where)
     if gate.value < 0:
         found = f"accuracy is {-100 * gate.value:.1f} points higher {where}"
     else:
         amount = f"{100 * gate.value:.1f} points" if gate.name == "max-drop" else percent(gate.value)
-        found = f"{measure} is {amount} ({round(gate.value * gate.images):,} of {gate.images:,} images) {where}"
+        found = (
+            f"{measure} is {amount} ({round(gate.value * gate.images):,} of {gate.images:,} images) {where}".rstrip()
+        )
     if status == "inconclusive":
         found += f", but the attack may not have worked, and the true figure may be {truth}"
     return GateRecord(
@@ -53,7 +59,7 @@ def gate_record(gate: Gate) -> GateRecord:
         model=gate.model,
         value=gate.value,
         limit=gate.limit,
-        eps=gate.eps,
+        eps=None if isnan(gate.eps) else gate.eps,
         is_at_one_eps=gate.is_at_one_eps,
         status=status,
         passed=status == "pass",

@@ -42,6 +42,8 @@ def hardening_findings(sweep: Sweep, record: HardeningRecord) -> Iterator[Findin
 
 
 def review_again(record: HardeningRecord) -> tuple[str, str]:
+    if record.test_from_pool:
+        return f"It has now seen most of this data. Review --weights {shlex.quote(record.weights)} on other images.", ""
     return (
         f"Repeat your review with --weights {shlex.quote(record.weights)} and a new --out. Then compare the two:",
         "robust-cusp compare OLD_REVIEW NEW_REVIEW",

@@ -7,6 +7,7 @@ from robust_cusp.attacks.registry import converges
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.evaluation.verdicts import accuracy_doubts, decide
 from robust_cusp.report.wording import listed
+from robust_cusp.threats.epsilon import format_eps
 
 _KEPT = {
     "critical": "loses most of its accuracy under attack",
@@ -14,9 +15,11 @@ _KEPT = {
     "info": "keeps nearly all of its accuracy under these attacks",
 }
 _IN_DOUBT = "The robustness of {} is inconclusive: the attacks may not have worked on it."
+_TOO_WEAK = "These attacks alone cannot show that {} is robust; add pgd or worst-case to --attacks."
 _MISSED = {
-    "fail-under": "{} is not accurate enough under attack to meet its gate.",
-    "max-undetected": "{} lets more attacks by without an alarm than its gate allows.",
+    "fail-under": "{} is not accurate enough under attack to meet its gate at ε = @.",
+    "max-undetected": "{} lets more attacks by without an alarm than its gate allows at ε = @.",
+    "max-target-rate": "{} gives the target's answer more often than its gate allows at ε = @.",
 }
 
 
@@ -26,14 +29,26 @@ def robustness_headline(sweep: Sweep, model: str) -> tuple[str, str]:
     if sweep.settings.eps[-1] == 0 or clean == 0:
         cause = "it gets no clean image right" if sweep.settings.eps[-1] else "epsilon 0 allows no change"
         return "warning", f"The robustness of {{}} was not tested: {cause}."
+    if record.target is not None:
+        return _target_headline(sweep, model)
     kept = sweep.curve(model)["accuracy"].iloc[-1] / clean
     severity = "critical" if kept < 0.5 else "warning" if kept < 0.9 else "info"
     if severity != "critical" and accuracy_doubts(sweep, model):
         return "warning", _IN_DOUBT
     if severity != "critical" and not any(map(converges, record.attacks)):
-        return "warning", "These attacks alone cannot show that {} is robust; add pgd or worst-case to --attacks."
+        return "warning", _TOO_WEAK
     within = f", within {sweep.settings.query_limit:,} queries an image" * bool(record.queries)
     return severity, f"{{}} {_KEPT[severity]} at the sizes tested{within}."
+
+
+def _target_headline(sweep: Sweep, model: str) -> tuple[str, str]:
+    rate, name = 1 - sweep.curve(model)["accuracy"].iloc[-1], str(sweep.target).replace("{", "{{").replace("}", "}}")
+    if rate <= 0.5 and accuracy_doubts(sweep, model):
+        return "warning", _IN_DOUBT
+    if rate <= 0.5 and not any(map(converges, sweep.models[model].attacks)):
+        return "warning", _TOO_WEAK
+    severity, share = ("critical", "most") if rate > 0.5 else ("warning", "some") if rate else ("info", "none")
+    return severity, f"{{}} can be made to say {name} for {share} of the images, at the sizes tested."
 
 
 def headlines(sweep: Sweep, doubts: dict[str, Check]) -> list[str]:
@@ -42,7 +57,9 @@ def headlines(sweep: Sweep, doubts: dict[str, Check]) -> list[str]:
     gates = [gate for one in sweep.trainings for gate in decide(one).gates]
     for model in sweep.models:
         own = [gate for gate in gates if gate.model == model]
-        sentences = [_MISSED[gate.name] for gate in own if gate.verdict.status == "fail"]
+        sentences = [
+            _MISSED[gate.name].replace("@", format_eps(gate.eps)) for gate in own if gate.verdict.status == "fail"
+        ]
         if not own:
             sentences.append(robustness_headline(sweep, model)[1])
         if model in doubts:

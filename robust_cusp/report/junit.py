@@ -26,7 +26,7 @@ def junit_xml(kind: str, verdict: Status, gates: list[GateRecord], details: str)
     for model, name, status, message in cases:
         case = ElementTree.SubElement(suite, "testcase", classname=model, name=name)
         if status == "pass":
-            ElementTree.SubElement(case, "system-out").text = message
+            ElementTree.SubElement(case, "system-out").text = f"{message}\n{details}"
         else:
             ElementTree.SubElement(case, "failure", type=status, message=message).text = details
     ElementTree.indent(root)

@@ -25,7 +25,8 @@ _LISTED_EPSILONS = 4
 
 def points(row: Any) -> str:
     """Of 100, for an AUROC as for a share."""
-    return f"{100 * row['difference']:+.1f} points, 95% interval {100 * row['low']:+.1f} to {100 * row['high']:+.1f}"
+    bounds = f"95% interval {100 * row['low']:+.1f} to {100 * row['high']:+.1f}"
+    return f"{100 * row['difference']:+.1f} points, {'on too few images to tell' if pd.isna(row['low']) else bounds}"
 
 
 def _bound(rows: Any) -> float:

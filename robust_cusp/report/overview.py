@@ -11,7 +11,7 @@ from robust_cusp.report.hardening import hardening_headlines
 from robust_cusp.report.headlines import headlines
 from robust_cusp.report.steps import Step, next_steps
 from robust_cusp.report.tables import Table
-from robust_cusp.report.wording import eps_in_words, interval, percent
+from robust_cusp.report.wording import interval, percent, threat_in_words
 from robust_cusp.threats.epsilon import format_eps
 
 
@@ -39,12 +39,12 @@ class Overview:
 
 
 def overview_of(sweep: Sweep) -> Overview:
-    record, eps = sweep.record, _leading_eps(sweep)
+    record, eps = sweep.record, leading_eps(sweep)
     doubts = {model: checks[0] for model in sweep.models if (checks := counted_doubts(sweep, model))}
     known = dict.fromkeys(
         f"sees only the {model.access}" if model.queries else "knows the weights" for model in record.models
     )
-    threat = f"The attacker {' or '.join(known)}, and may {eps_in_words(sweep.norm, eps)}."
+    threat = f"The attacker {' or '.join(known)}, and may {threat_in_words(sweep, eps)}."
     return Overview(
         heading(record),
         "ungated" if record.verdict == "pass" and not record.gates else str(record.verdict),
@@ -56,11 +56,11 @@ def overview_of(sweep: Sweep) -> Overview:
 
 def halving_eps(sweep: Sweep, model: str) -> float | None:
     """The smallest of the run that leaves at most half of the clean accuracy."""
-    curve, half = sweep.curve(model)["accuracy"], sweep.clean_accuracy(model)["accuracy"] / 2
+    curve, half = sweep.curve(model)["accuracy"], (1 if sweep.target else sweep.clean_accuracy(model)["accuracy"]) / 2
     return next((float(eps) for eps, accuracy in curve.items() if accuracy <= half and half), None)
 
 
-def _leading_eps(sweep: Sweep) -> float:
+def leading_eps(sweep: Sweep) -> float:
     """That of the gate that decided the verdict; with no gate, the first that halves every model's accuracy."""
     largest = sweep.settings.eps[-1]
     if sweep.record.hardening:
@@ -71,16 +71,22 @@ def _leading_eps(sweep: Sweep) -> float:
 
 
 def _key_figures(sweep: Sweep, model: str, eps: float) -> list[KeyFigure]:
-    clean, attacked, at = sweep.clean_accuracy(model), sweep.curve(model).loc[eps], f"at ε = {format_eps(eps)}"
-    settings, doubted = sweep.settings, bool(accuracy_doubts(sweep, model))
-    floors = [limit for limit, named in each_limit(settings.fail_under) if named in (None, eps)]
+    settings, doubted, at = sweep.settings, bool(accuracy_doubts(sweep, model)), f"at ε = {format_eps(eps)}"
+    clean = sweep.plain_accuracy(model) if sweep.target else sweep.clean_accuracy(model)
+    attacked = sweep.as_shown(sweep.curve(model).loc[eps])
+    label, bound, truth, gate, strictest = (
+        (f"Turned into {sweep.target}", "≥", "higher", settings.max_target_rate, min)
+        if sweep.target
+        else ("Under attack", "≤", "lower", settings.fail_under, max)
+    )
+    limits = [limit for limit, named in each_limit(gate) if named in (None, eps)]
+    note = f"may be far {truth}" if doubted else interval(attacked, "accuracy")
     figures = [
         KeyFigure("Clean accuracy", percent(clean["accuracy"]), interval(clean, "accuracy")),
         KeyFigure(
-            f"Under attack {at}",
-            "≤ " * doubted + percent(attacked["accuracy"]),
-            ("may be far lower" if doubted else interval(attacked, "accuracy"))
-            + (f"; the gate is {100 * max(floors):g}%" if floors else ""),
+            f"{label} {at}",
+            f"{bound} " * doubted + percent(attacked["accuracy"]),
+            note + (f"; the gate is {100 * strictest(limits):g}%" if limits else ""),
         ),
         _halving_figure(sweep, model, doubted),
     ]
@@ -96,11 +102,16 @@ def _key_figures(sweep: Sweep, model: str, eps: float) -> list[KeyFigure]:
 
 
 def _halving_figure(sweep: Sweep, model: str, doubted: bool) -> KeyFigure:
-    label, epsilons = "Change that halves accuracy", sweep.settings.eps
+    label, epsilons = "Change that turns half" if sweep.target else "Change that halves accuracy", sweep.settings.eps
     if (eps := halving_eps(sweep, model)) is not None:
         below = [smaller for smaller in epsilons if 0 < smaller < eps and not doubted]
         note = f"none found at {format_eps(below[-1])}" if below else "a smaller one may do"
         return KeyFigure(label, f"ε ≤ {format_eps(eps)}", note)
-    if doubted or not any(map(converges, sweep.models[model].attacks)) or not sweep.curve(model)["accuracy"].any():
+    if (
+        doubted
+        or not epsilons[-1]
+        or not any(map(converges, sweep.models[model].attacks))
+        or not sweep.curve(model)["accuracy"].any()
+    ):
         return KeyFigure(label, "unknown", "these attacks cannot tell")
     return KeyFigure(label, f"ε > {format_eps(epsilons[-1])}", "the largest that was tried")

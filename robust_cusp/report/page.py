@@ -6,7 +6,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from robust_cusp.evaluation.results import Comparison, Study, Sweep
+from robust_cusp.evaluation.results import Comparison, Study
+from robust_cusp.evaluation.runs import Finished
+from robust_cusp.evaluation.suites import Suite
 from robust_cusp.report import tables, wording
 from robust_cusp.report.brief import Brief, brief_of
 from robust_cusp.report.comparison import comparison_brief, comparison_context, comparison_figures
@@ -14,22 +16,26 @@ from robust_cusp.report.junit import junit_xml
 from robust_cusp.report.markdown import summary_markdown
 from robust_cusp.report.studies import study_figures
 from robust_cusp.report.style import CaptionedFigure, house_style
+from robust_cusp.report.suite import suite_brief, suite_context, suite_figures
 from robust_cusp.report.sweeps import sweep_context, sweep_figures
 from robust_cusp.threats.epsilon import format_eps
 
 
-def draw_figures(result: Sweep | Study | Comparison) -> dict[str, CaptionedFigure]:
+def draw_figures(result: Finished) -> dict[str, CaptionedFigure]:
     if isinstance(result, Comparison):
         with house_style([*result.record.leading_eps, *result.results["difference"]["old_model"].unique()]):
             return comparison_figures(result)
     if isinstance(result, Study):
         with house_style([*result.results.get("classes", {}).get("class_name", ()), *result.record.given_models]):
             return study_figures(result)
+    if isinstance(result, Suite):
+        with house_style(name for one in result.sweeps for name in (*one.models, one.target or "")):
+            return suite_figures(result)
     with house_style(name for one in result.record.models for name in (one.name, *one.class_names, *one.scores)):
         return sweep_figures(result)
 
 
-def write_report(result: Sweep | Study | Comparison, folder: Path) -> Path:
+def write_report(result: Finished, folder: Path) -> Path:
     figures = _written_figures(draw_figures(result), folder / "figures")
     if isinstance(result, Study):
         shown = [tables.frame_table(title, result.results[name]) for name, title in result.record.shown_tables.items()]
@@ -37,6 +43,9 @@ def write_report(result: Sweep | Study | Comparison, folder: Path) -> Path:
     elif isinstance(result, Comparison):
         _write_summaries(brief := comparison_brief(result), result.record, folder)
         template, context = "compare.html", comparison_context(result) | {"overview": brief.overview}
+    elif isinstance(result, Suite):
+        _write_summaries(brief := suite_brief(result), result.record, folder)
+        template, context = "suite.html", suite_context(result) | {"overview": brief.overview}
     else:
         _write_summaries(brief := brief_of(result, most=4), result.record, folder)
         template, context = "sweep.html", sweep_context(result) | {"overview": brief.overview}
@@ -70,9 +79,11 @@ def _written_figures(drawn: dict[str, CaptionedFigure], folder: Path) -> dict[st
 
 
 def _write_summaries(brief: Brief, record: Any, folder: Path) -> None:
-    overview = brief.overview
-    details = "\n".join(
-        [" ".join(overview.sentences), *(f"{one.text} {one.command}".strip() for one in overview.steps)]
+    overview, warnings = (
+        brief.overview,
+        (finding.message for finding in brief.findings if finding.severity == "warning"),
     )
+    steps = (f"{step.text} {step.command}".strip() for step in overview.steps)
+    details = "\n".join([overview.heading, " ".join(overview.sentences), *warnings, *steps])
     (folder / "summary.md").write_text(summary_markdown(brief), encoding="utf-8")
     (folder / "junit.xml").write_text(junit_xml(record.kind, record.verdict, record.gates, details), encoding="utf-8")

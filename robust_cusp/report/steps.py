@@ -36,13 +36,13 @@ def next_steps(sweep: Sweep, eps: float, doubts: dict[str, Check]) -> list[Step]
         for model in sweep.models
         if (sizes := [gate.eps or eps for gate in failed if gate.model == model])
     ]
-    if not record.gates:
-        gate = f"--fail-under 0.5@{format_eps(eps)}"
-        steps.append(Step(f"Decide what accuracy is enough under what attack, and set it as a gate, such as {gate}."))
+    if not record.gates and eps:
+        gate = f"{'--max-target-rate 0.1' if sweep.target else '--fail-under 0.5'}@{format_eps(eps)}"
+        steps.append(Step(f"Decide what is good enough under what attack, and set that as a gate, such as {gate}."))
         weakest = min(sweep.models, key=lambda model: sweep.curve(model).loc[eps, "accuracy"])
         if sweep.curve(weakest).loc[eps, "accuracy"] < sweep.clean_accuracy(weakest)["accuracy"] / 2:
             steps.append(_remedy(sweep, weakest, eps))
-    elif record.verdict == "pass":
+    elif record.gates and record.verdict == "pass":
         text = "Keep this folder, and hold the next release to it:"
         steps.append(Step(text, "robust-cusp compare THIS_FOLDER NEW_FOLDER --max-drop 0.02"))
     return [*remedies, *steps][: max(_MOST_STEPS, len(remedies))]
@@ -52,12 +52,18 @@ def _for_our_methods(sweep: Sweep, eps: float) -> list[Step]:
     steps = []
     if len(sweep.trainings) == 1 and len(sweep.models) > 1:
         steps.append(Step("One seed speaks only of these networks. To compare the methods, add --seeds 5."))
-    if eps and not any(model.training and model.training.recipe.adversarial_eps for model in sweep.record.models):
+    if (
+        eps
+        and sweep.settings.follows_gradients
+        and not any(model.training and model.training.recipe.adversarial_eps for model in sweep.record.models)
+    ):
         steps.append(Step(f"To train them against such attacks, add --adversarial-training {format_eps(eps)}."))
     return steps
 
 
 def _remedy(sweep: Sweep, model: str, eps: float) -> Step:
+    if not sweep.settings.follows_gradients:
+        return Step(f"Train {model} on images that are turned and shifted so, with black corners.")
     if (options := sweep.models[model].harden_with) is None:
         if sweep.models[model].training:
             return Step(f"Train {model} again, with --adversarial-training {format_eps(eps)}.")

@@ -3,7 +3,6 @@
 import base64
 import io
 from dataclasses import dataclass
-from itertools import zip_longest
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from robust_cusp.attacks.registry import ADAPTIVE, CLEAN
 from robust_cusp.data.preprocessing import to_picture
 from robust_cusp.evaluation.examples import EXAMPLES
 from robust_cusp.evaluation.results import Sweep
+from robust_cusp.report.wording import eps_text
 
 _SHOWN, _LARGEST_SIDE = 4, 320
 
@@ -19,7 +19,7 @@ _SHOWN, _LARGEST_SIDE = 4, 320
 class Example:
     model: str
     source: str
-    eps: float
+    size: str
     before: str
     """A PNG file in base64, as is `after`."""
     after: str
@@ -27,13 +27,15 @@ class Example:
     prediction: str
 
 
-def examples_of(sweep: Sweep) -> list[Example]:
-    """The models take turns, and no image comes twice."""
-    by_model = [_examples(sweep, number) for number in range(len(sweep.models))]
+def examples_of(*sweeps: Sweep) -> list[Example]:
+    """The sweeps and their models take turns, and no image comes twice."""
+    by_model = [_examples(sweep, number) for sweep in sweeps for number in range(len(sweep.models))]
     shown: dict[str, Example] = {}
-    for example in (example for turn in zip_longest(*by_model) for example in turn if example):
-        shown.setdefault(example.before, example)
-    return list(shown.values())[:_SHOWN]
+    for _ in range(_SHOWN):
+        for own in by_model:
+            if example := next((example for example in own if example.before not in shown), None):
+                shown[example.before] = example
+    return list(shown.values())[: max(_SHOWN, len(sweeps))]
 
 
 def _examples(sweep: Sweep, number: int) -> list[Example]:
@@ -46,7 +48,9 @@ def _examples(sweep: Sweep, number: int) -> list[Example]:
             source = f"{source}, image {index}" if file == source else file
         pictures = (_encoded(stored[part][row]) for part in ("clean", "images"))
         classes = (record.class_name(stored[part][row]) for part in ("labels", "predictions"))
-        examples.append(Example(record.name, source, float(stored["eps"][row]), *pictures, *classes))
+        examples.append(
+            Example(record.name, source, eps_text(sweep.norm, float(stored["eps"][row])), *pictures, *classes)
+        )
     return examples
 
 

@@ -197,6 +197,8 @@ def conclude_study(study: Study) -> None:
     )
     given = "; ".join(f"{name} is {source}" for name, source in record.given_models.items())
     found.append(Finding("models", "info", f"{given}.") if given else Finding("seeds", "info", noise))
+    if record.data.notes:
+        found.append(Finding("inputs", "info", f"{record.data.name}: {' '.join(record.data.notes)}"))
     if record.data.is_sample:
         found.append(Finding("quick-setting", "info", QUICK_SETTING))
     record.findings, record.tables = found, list(study.results)

@@ -18,8 +18,8 @@ from robust_cusp.report.hardening import epochs_table
 from robust_cusp.report.leads import leads_table
 from robust_cusp.report.strip import examples_of
 from robust_cusp.report.style import CaptionedFigure
-from robust_cusp.report.threat_model import filed_under
-from robust_cusp.report.wording import eps_in_words
+from robust_cusp.report.threat_model import filed_under, untested
+from robust_cusp.report.wording import threat_in_words
 
 # The section of the page that holds each kind of finding. Any other is a caveat, near the top.
 _SECTIONS = {
@@ -48,7 +48,7 @@ def sweep_figures(sweep: Sweep) -> dict[str, CaptionedFigure]:
             cells = score_plots.cells(sweep)
             drawn["scores"] = score_plots.distributions_figure(sweep, cells)
             drawn["roc"] = score_plots.roc_figure(sweep, cells)
-        if sweep.settings.review:
+        if sweep.settings.review and not sweep.target:
             drawn["classes"] = classes_figure(sweep)
     return {name: figure for name, figure in drawn.items() if figure}
 
@@ -75,8 +75,10 @@ def sweep_context(sweep: Sweep) -> dict[str, Any]:
         },
         "outsiders": [model for model in sweep.record.models if model.queries],
         "query_limit": settings.query_limit,
-        "reach": eps_in_words(settings.norm, max(settings.eps)),
+        "reach": threat_in_words(sweep, max(settings.eps)),
         "epochs": sweep.record.hardening and epochs_table(sweep.record.hardening),
+        "target": sweep.target,
+        "untested": untested([sweep]),
         "filed_under": filed_under(sweep),
     }
     if isinstance(sweep, SeedSweep):

@@ -10,7 +10,7 @@ import pandas as pd
 
 from robust_cusp.attacks.registry import ADAPTIVE, EIGHT_BIT
 from robust_cusp.evaluation.results import Sweep
-from robust_cusp.report.wording import decimal, percent, with_interval
+from robust_cusp.report.wording import decimal, measure_of, percent, with_interval
 from robust_cusp.threats.epsilon import format_eps
 from robust_cusp.threats.registry import THREATS
 
@@ -38,7 +38,7 @@ def shown_epsilons(sweep: Sweep, most: int) -> list[float]:
 
 def accuracy_table(sweep: Sweep, most: int = 8) -> Table:
     epsilons, rows = shown_epsilons(sweep, most), []
-    for model, own in sweep.accuracy.groupby("model", sort=False):
+    for model, own in sweep.as_shown(sweep.accuracy).groupby("model", sort=False):
         for (attack, norm), curve in own.iloc[1:].groupby(["attack", "norm"], sort=False):
             values = curve.set_index("eps")["accuracy"]
             rows.append(
@@ -49,7 +49,9 @@ def accuracy_table(sweep: Sweep, most: int = 8) -> Table:
                     *(percent(values[eps]) for eps in epsilons),
                 ]
             )
-    return _by_model(sweep, "Accuracy by epsilon", ["Model", "Attack", "Clean", *map(format_eps, epsilons)], rows, 2)
+    return _by_model(
+        sweep, f"{measure_of(sweep)} by epsilon", ["Model", "Attack", "Clean", *map(format_eps, epsilons)], rows, 2
+    )
 
 
 def detection_table(sweep: Sweep, most: int = 8) -> Table:
@@ -84,11 +86,11 @@ def detection_table(sweep: Sweep, most: int = 8) -> Table:
 
 def review_table(sweep: Sweep, most: int = 12) -> Table:
     """A column that would repeat another, or tell of a detector that nobody claims, is left out."""
-    accuracy, rows = sweep.accuracy.set_index(["model", "attack", "eps"]).sort_index()["accuracy"], []
+    accuracy, rows = sweep.as_shown(sweep.accuracy).set_index(["model", "attack", "eps"]).sort_index()["accuracy"], []
     named = {gate.eps for gate in sweep.record.gates if gate.eps is not None}
     for model in sweep.models:
-        curve, slipped = sweep.curve(model), sweep.slipped(model)
-        rows.append([model, "clean", with_interval(sweep.clean_accuracy(model), "accuracy"), "", ""])
+        curve, slipped = sweep.as_shown(sweep.curve(model)), sweep.slipped(model)
+        rows.append([model, "clean", with_interval(sweep.as_shown(sweep.clean_accuracy(model)), "accuracy"), "", ""])
         for eps in sorted({*shown_epsilons(sweep, most), *named}):
             as_files = percent(accuracy[model, EIGHT_BIT, eps])
             unflagged = with_interval(slipped.loc[eps], "undetected_error") if len(slipped) else "–"
@@ -96,7 +98,7 @@ def review_table(sweep: Sweep, most: int = 12) -> Table:
     columns = {
         "Model": True,
         f"ε ({THREATS[sweep.norm].symbol})": True,
-        "Worst-case accuracy": True,
+        f"Worst-case {measure_of(sweep).lower()}": True,
         "With 8-bit images": not all(row[2].startswith(row[3]) for row in rows),
         "Wrong and unflagged": any(map(sweep.claims_detector, sweep.models)),
     }

@@ -1,7 +1,11 @@
-"""Where a sweep's threat is filed in the public catalogues."""
+"""Where a sweep's threat is filed in the public catalogues, and what it leaves out."""
+
+from collections.abc import Sequence
 
 from robust_cusp.attacks.registry import OUTSIDERS
 from robust_cusp.evaluation.results import Sweep
+from robust_cusp.report.wording import listed
+from robust_cusp.threats.registry import THREATS
 
 
 def filed_under(sweep: Sweep) -> dict[str, str]:
@@ -22,3 +26,26 @@ def filed_under(sweep: Sweep) -> dict[str, str]:
         "NIST AI 100-2 E2025": "NISTAML.022 Evasion" + "; NISTAML.025 Black-box Evasion" * black_box,
         "Regulation (EU) 2024/1689": "Article 15(5), on adversarial examples and model evasion",
     }
+
+
+def untested(sweeps: Sequence[Sweep]) -> list[str]:
+    """What none of these sweeps tried, in a sentence each."""
+    whole = {sweep.norm for sweep in sweeps if not (sweep.target or sweep.settings.mask)}
+    ran = {sweep.norm for sweep in sweeps}
+    others = [threat.title for name, threat in THREATS.items() if name not in ran]
+    gaps = ["Larger changes, and changes of other kinds: " + "; ".join([*others, "crops, blur or compression"]) + "."]
+    for sweep in (sweep for sweep in sweeps if sweep.norm not in whole):
+        wider = ["any other wrong answer"] * bool(sweep.target) + ["pixels outside the mask"] * bool(
+            sweep.settings.mask
+        )
+        gaps.append(f"Under {THREATS[sweep.norm].symbol}: {listed(wider)}.")
+    if len(sweeps) > 1:
+        gaps.append("Two of these changes made to one image together.")
+    if any(model.queries and sweep.settings.follows_gradients for sweep in sweeps for model in sweep.record.models):
+        gaps.append("An attacker with the weights, or with more queries; and whether uncertainty gives an attack away.")
+    return [
+        *dict.fromkeys(gaps),
+        "Attacks in the physical world, or through resizing and whatever else comes before the model in production.",
+        "Poisoned training data, backdoors, theft of the model, and leaks of its training data.",
+        "Images unlike those that were tested.",
+    ]

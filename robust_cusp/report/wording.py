@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from robust_cusp.evaluation.results import Sweep
 from robust_cusp.threats.epsilon import format_eps
 from robust_cusp.threats.registry import THREATS
 
@@ -30,6 +31,16 @@ def eps_text(norm: str, eps: float) -> str:
 
 def eps_in_words(norm: str, eps: float) -> str:
     return f"{THREATS[norm].in_words(eps)} ({eps_text(norm, eps)})"
+
+
+def measure_of(sweep: Sweep) -> str:
+    return "Accuracy" if sweep.target is None else "Target rate"
+
+
+def threat_in_words(sweep: Sweep, eps: float) -> str:
+    mask, target = sweep.settings.mask, sweep.target
+    words = eps_in_words(sweep.norm, eps) + (f", within {mask}" if mask else "")
+    return words + (f", to make the answer {target}" if target else "")
 
 
 def listed(words: Iterable[str]) -> str:

@@ -60,6 +60,9 @@ def joined_group(device_name: str | None) -> Iterator[tuple[ProcessGroup, torch.
         yield SOLO, choose_device(device_name)
         return
     device = choose_device(device_name, int(os.environ["LOCAL_RANK"]))
+    if distributed.is_initialized():  # one run within another
+        yield ProcessGroup(distributed.get_rank(), distributed.get_world_size()), device
+        return
     if device.type == "cuda":
         torch.cuda.set_device(device)
     # Members wait for the slowest one's share of the images, which can take far longer than the default allows.

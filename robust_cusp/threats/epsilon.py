@@ -82,6 +82,8 @@ def _check_count(count: float, text: str) -> None:
 
 
 def format_eps(eps: float, digits: int = 3) -> str:
+    if eps >= 1000 and eps % 1 == 0:
+        return f"{eps:.0f}"
     levels = eps * 255
     if abs(levels - round(levels, 2)) < 1e-9 and round(eps, 4) != eps:
         return f"{levels:g}/255"

@@ -14,29 +14,21 @@ class L2Ball(Region):
         return l2_norm(images - self.centre)
 
     def start(self, generator: torch.Generator) -> Tensor:
-        noise = unit(torch.empty_like(self.centre).normal_(generator=generator))
+        noise = self.direction(torch.empty_like(self.centre).normal_(generator=generator))
         length = self.eps * torch.empty_like(self.eps).uniform_(generator=generator)
         return (self.centre + per_image(length) * noise).clamp(0, 1)
 
     def direction(self, gradient: Tensor) -> Tensor:
-        return unit(gradient)
+        return unit(self.masked(gradient))
 
     def project(self, images: Tensor) -> Tensor:
-        return self._stretched(images - self.centre, most=1.0)
+        return self._stretched(self.masked(images - self.centre), most=1.0)
 
     def extreme(self, gradient: Tensor) -> Tensor:
-        return self._stretched(unit(gradient), most=1e15)
+        return self._stretched(self.direction(gradient), most=1e15)
 
     def snap(self, images: Tensor) -> Tensor:
-        """Round each pixel toward the centre, then the other way for as many as the budget allows."""
-        shift = (images - self.centre).flatten(1) * 255
-        inward = (shift + 1e-3 * shift.sign()).trunc()
-        order = (shift - inward).abs().argsort(dim=1, descending=True, stable=True)
-        cost = (2 * inward.abs() + 1).gather(1, order).cumsum(dim=1)
-        affordable = cost <= ((self.eps * 255).square() - inward.square().sum(dim=1))[:, None]
-        outward = torch.zeros_like(affordable).scatter(1, order, affordable) & ((shift - inward).abs() > 1e-3)
-        levels = self.centre * 255 + (inward + outward * shift.sign()).view_as(images)
-        return levels.round().clamp(0, 255).abs() / 255
+        return self._snapped_within(images, power=2)
 
     def square_start(self, generator: torch.Generator) -> Tensor:
         images = self.centre
@@ -57,9 +49,10 @@ class L2Ball(Region):
 
         offset = images - self.centre
         (filled, down, across), (emptied, _, _) = (
-            random_window(images, side, generator),
-            random_window(images, side, generator),
+            random_window(images, side, generator, self.mask),
+            random_window(images, side, generator, self.mask),
         )
+        filled = self.masked(filled)
         bumps = _bumps(down, across, side, random_signs(images[:, :1], generator, 1, 1) > 0) * filled
         shape = random_signs(images, generator, 1, 1) * bumps / length(bumps) + offset * filled / length(
             offset * filled

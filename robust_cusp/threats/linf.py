@@ -13,7 +13,8 @@ class LinfBall(Region):
 
     @cached_property
     def bounds(self) -> tuple[Tensor, Tensor]:
-        return (self.centre - per_image(self.eps)).clamp_min_(0), (self.centre + per_image(self.eps)).clamp_max_(1)
+        room = self.masked(per_image(self.eps))
+        return (self.centre - room).clamp_min_(0), (self.centre + room).clamp_max_(1)
 
     def distance(self, images: Tensor) -> Tensor:
         return (images - self.centre).abs().amax(dim=(1, 2, 3))
@@ -23,7 +24,7 @@ class LinfBall(Region):
         return self.project(noise.mul_(per_image(self.eps)).add_(self.centre))
 
     def direction(self, gradient: Tensor) -> Tensor:
-        return gradient.sign()
+        return self.masked(gradient.sign())
 
     def project(self, images: Tensor) -> Tensor:
         inside = images.maximum(self.bounds[0])  # clamp is several times slower with tensors as bounds
@@ -34,4 +35,4 @@ class LinfBall(Region):
 
     def snap(self, images: Tensor) -> Tensor:
         low, high = self.bounds
-        return (images * 255).round().clamp((low * 255 - 4e-5).ceil(), (high * 255 + 4e-5).floor()).abs() / 255
+        return self._from_levels((images * 255).round().clamp((low * 255 - 4e-5).ceil(), (high * 255 + 4e-5).floor()))

@@ -1,13 +1,15 @@
 """The images within reach of an attacker. Attacks reach a threat through these operations alone."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from robust_cusp.threats.squares import random_signs, random_window
+
+_INERTIA = 0.3
 
 
 def per_image(values: Tensor) -> Tensor:
@@ -32,13 +34,35 @@ class Region(ABC):
 
     centre: Tensor
     eps: Tensor
+    mask: Tensor | None = None
+    """Which pixels may change at all: (height, width), the same for every image."""
+    memory: dict[bytes, float] = field(default_factory=dict)
+    """For a region that cannot measure an image, the sizes of those that it has made."""
     bounds_each_pixel: ClassVar[bool] = False
     """What one pixel may do does not depend on the others."""
+    counts_pixels: ClassVar[bool] = False
+    """A small change to a pixel costs as much as a large one."""
 
     @classmethod
-    def around(cls, centre: Tensor, eps: Tensor | float) -> Self:
+    def around(cls, centre: Tensor, eps: Tensor | float, **more: Any) -> Self:
         sizes = torch.as_tensor(eps, dtype=centre.dtype, device=centre.device)
-        return cls(centre, sizes.expand(len(centre)).contiguous())
+        return cls(centre, sizes.expand(len(centre)).contiguous(), **more)
+
+    def like(self, centre: Tensor, eps: Tensor | float) -> Self:
+        """The same threat, for other images or sizes."""
+        return self.around(centre, eps, mask=self.mask, memory=self.memory)
+
+    @property
+    def local(self) -> "Region":
+        """Where a sound gradient must predict what a step does."""
+        return self
+
+    def masked(self, change: Tensor) -> Tensor:
+        """A change or a gradient, with 0 at the pixels that must stay."""
+        return change if self.mask is None else change * self.mask
+
+    def within_mask(self, images: Tensor) -> Tensor:
+        return images if self.mask is None else images.where(self.mask, self.centre)
 
     def __len__(self) -> int:
         return len(self.centre)
@@ -48,8 +72,10 @@ class Region(ABC):
 
     def contains(self, images: Tensor) -> Tensor:
         """False for an image with a NaN. The tolerance is float32 rounding."""
-        in_box = ((images >= 0) & (images <= 1)).flatten(1).all(dim=1)
-        return in_box & (self.distance(images) <= self.reach(self.eps))
+        allowed = (images >= 0) & (images <= 1)
+        if self.mask is not None:
+            allowed &= self.mask | (images == self.centre)
+        return allowed.flatten(1).all(dim=1) & (self.distance(images) <= self.reach(self.eps))
 
     @staticmethod
     def reach(eps: Tensor) -> Tensor:
@@ -70,6 +96,12 @@ class Region(ABC):
         """After the steepest step of each image's own length, which may leave the region."""
         return self.direction(gradient).mul_(per_image(length)).add_(images)
 
+    def stepped(self, images: Tensor, trail: Tensor, gradient: Tensor, share: float) -> tuple[Tensor, Tensor]:
+        """The next point of a search whose steps are this `share` of epsilon, and its next `trail`, which is what it
+        keeps between steps: at first the start, and here the last point, for inertia."""
+        moved = self.project(self.moved(images, gradient, self.eps * share))
+        return self.project(moved.add_(images - trail, alpha=_INERTIA)), images
+
     @abstractmethod
     def project(self, images: Tensor) -> Tensor:
         """The nearest point."""
@@ -86,7 +118,22 @@ class Region(ABC):
     def snap(self, images: Tensor) -> Tensor:
         """A nearby 8-bit image, inside the region whenever the centre is 8-bit itself."""
         shift = (images - self.centre) * 255
-        return (self.centre * 255 + (shift + 1e-3 * shift.sign()).trunc()).round().clamp(0, 255).abs() / 255
+        return self._from_levels(self.centre * 255 + (shift + 1e-3 * shift.sign()).trunc())
+
+    def _from_levels(self, levels: Tensor) -> Tensor:
+        return self.within_mask(levels.round().clamp(0, 255).abs() / 255)
+
+    def _snapped_within(self, images: Tensor, power: int) -> Tensor:
+        """For the ball of this norm: each value is rounded toward the centre, then the other way for as many as the
+        budget allows."""
+        shift = (images - self.centre).flatten(1) * 255
+        inward = (shift + 1e-3 * shift.sign()).trunc()
+        order = (shift - inward).abs().argsort(dim=1, descending=True, stable=True)
+        spent = inward.abs() ** power
+        cost = ((inward.abs() + 1) ** power - spent).gather(1, order).cumsum(dim=1)
+        affordable = cost <= ((self.eps * 255) ** power - spent.sum(dim=1))[:, None]
+        outward = torch.zeros_like(affordable).scatter(1, order, affordable) & ((shift - inward).abs() > 1e-3)
+        return self._from_levels(self.centre * 255 + (inward + outward * shift.sign()).view_as(images))
 
     def square_start(self, generator: torch.Generator) -> Tensor:
         """Vertical stripes."""
@@ -94,7 +141,10 @@ class Region(ABC):
 
     def square_proposal(self, images: Tensor, side: int, generator: torch.Generator) -> Tensor:
         """The images with one square repainted."""
-        mask, signs = random_window(images, side, generator)[0], random_signs(images, generator, 1, 1).expand_as(images)
+        mask, signs = (
+            random_window(images, side, generator, self.mask)[0],
+            random_signs(images, generator, 1, 1).expand_as(images),
+        )
         painted = self.extreme(signs)
         # A square that already has the drawn colour would waste its query, so it gets the opposite one.
         unchanged = ((painted - images) * mask).abs().amax(dim=(1, 2, 3), keepdim=True) < 1e-7

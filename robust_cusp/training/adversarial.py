@@ -1,5 +1,6 @@
 """The attack inside adversarial training, and TRADES' loss."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -36,7 +37,8 @@ class Adversary:
         """PGD on the live network, and the share of epsilon that it used. Epsilon grows over the first quarter of
         training, which would otherwise not get going. For dissolving, it seeks confidence in a wrong class, as the
         attacker of a detector would."""
-        region = THREATS[recipe.norm].around(images, recipe.adversarial_eps * min(1.0, progress / _RAMP))
+        threat, eps = THREATS[recipe.norm], recipe.adversarial_eps * min(1.0, progress / _RAMP)
+        region = threat.around(images, math.ceil(eps) if threat.is_whole else eps)
         with torch.no_grad():
             clean = logits_of(images) if self.trades_weight else None
 

@@ -10,9 +10,11 @@ from robust_cusp.attacks.adaptive.objectives import blended, imitating, likeness
 from robust_cusp.attacks.adaptive.state import Evasion
 from robust_cusp.attacks.black_box.square import square
 from robust_cusp.attacks.budget import pairs_at_once
+from robust_cusp.attacks.goals import is_reached
 from robust_cusp.attacks.gradient.annealed import SHARP, annealed
 from robust_cusp.attacks.gradient.linear import estimated_gradients
 from robust_cusp.attacks.objectives import leads, top_rivals
+from robust_cusp.attacks.poses import AT_ONCE, PoseSearch, drawn, images_at_once
 
 _SCREEN_STEPS = 3
 _FIRST_STEP = 0.7
@@ -79,7 +81,7 @@ def _blend_from(
 def imitate(state: Evasion, rows: Tensor, steps: int, blended_steps: int) -> None:
     """Each image copies the nearest unflagged clean image of another class, then lowers its score again."""
     decoys, classes = state.detector.decoys()
-    usable = classes != state.labels[rows, None]
+    usable = is_reached(classes.expand(len(rows), -1), state.labels[rows])
     if not (served := usable.any(dim=1)).any():
         return
     rows = rows[served]
@@ -109,6 +111,22 @@ def small_steps(state: Evasion, rows: Tensor, steps: int, rounds: int, idle_roun
         idle = 0 if len(rows) < (1 - _WORTHWHILE_GAIN) * before else idle + 1
         if idle == idle_rounds or not len(rows):
             return
+
+
+def other_poses(state: Evasion, rows: Tensor, effort: str) -> None:
+    """The coarse grid and a climb for all, and the whole search for those that are not yet wrong and unflagged."""
+    search = PoseSearch(len(state.labels), effort, state.generator, rows.device)
+    while len(rows):
+        for some in rows.split(images_at_once(state.point)):
+            poses, images = search.proposed(some, region := state.region[some])
+            pairs = some.repeat_interleave(AT_ONCE)
+            pose, value = search.learn(
+                some, poses, state.objective(state.exact, pairs, state.target[pairs])(images).value
+            )
+            if (better := (value > 0) & (value >= search.values[some, 0])).any():
+                state.offer(some[better], drawn(region[better], pose[better]))
+        is_met = state.under_the_floor | (state.unflagged & (search.round >= search.first_rounds))
+        rows = rows[~(is_met | search.is_done)[rows]]
 
 
 def round_to_8_bits(state: Evasion, rows: Tensor) -> None:

@@ -16,7 +16,7 @@ def evade(state: Evasion, region: Region, seeds: list[Judgement], effort: str, w
     """Call it with growing regions. Only `wanted` images are attacked, but no result is weaker than any of the `seeds`,
     or than an earlier one."""
     state.enter(region, seeds, wanted)
-    for stage in stages(effort) if (wanted & (region.eps > 0)).any() else ():
+    for stage in stages(effort, region) if (wanted & (region.eps > 0)).any() else ():
         for rows in stage.sent(state):
             if len(rows):
                 stage.attempt(state, rows)
@@ -28,7 +28,9 @@ def run(task: Task, region: Region) -> Tensor:
     assert task.detector is not None
     clean = task.judge.read(region.centre, task.labels)
     state = Evasion(task.diagnosis, task.judge, task.detector, clean, task.labels, task.generator)
-    plain = pgd(cross_entropy(task.fast, task.labels), region.start(task.generator), region, task.steps)
-    seeds = [task.judge(plain.images, region, task.labels)]
+    seeds = [clean]
+    if task.threat.kind != "poses":
+        plain = pgd(cross_entropy(task.fast, task.labels), region.start(task.generator), region, task.steps)
+        seeds = [task.judge(plain.images, region, task.labels)]
     best = evade(state, region, seeds, task.effort, wanted=torch.ones_like(clean.wrong))
     return best.images.where(per_image(best.wrong), state.point)

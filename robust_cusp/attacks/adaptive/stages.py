@@ -12,6 +12,7 @@ from robust_cusp.attacks.adaptive.attempts import (
     imitate,
     measure,
     other_classes,
+    other_poses,
     random_search,
     round_to_8_bits,
     selective_steps,
@@ -20,6 +21,8 @@ from robust_cusp.attacks.adaptive.attempts import (
 from robust_cusp.attacks.adaptive.state import Evasion
 from robust_cusp.attacks.budget import Budget
 from robust_cusp.attacks.checks.audit import audit_score, leaping
+from robust_cusp.threats.region import Region
+from robust_cusp.threats.spatial import Poses
 
 Groups = Iterator[Tensor]
 """Rows. Each group is attacked before the next is chosen."""
@@ -59,7 +62,9 @@ _EFFORTS = {
 }
 
 
-def stages(effort_name: str) -> list[Stage]:
+def stages(effort_name: str, region: Region) -> list[Stage]:
+    if isinstance(region, Poses):
+        return [Stage(partial(other_poses, effort="quick" if effort_name == FOLLOWING else effort_name), _wanted)]
     if effort_name == FOLLOWING:
         return [Stage(partial(selective_steps, steps=_FOLLOWING_STEPS), _flagged)]
     effort, thorough = _EFFORTS[effort_name], _EFFORTS["thorough"]
@@ -83,6 +88,10 @@ def stages(effort_name: str) -> list[Stage]:
         Stage(partial(blend, steps=3 * long_steps, queries=effort.queries), partial(_misled, probes=probes)),
         Stage(partial(random_search, queries=effort.queries), partial(_in_doubt, probes=probes)),
     ]
+
+
+def _wanted(state: Evasion) -> Groups:
+    yield state.everyone[state.wanted & ~state.under_the_floor]
 
 
 def _still_right(state: Evasion) -> Groups:

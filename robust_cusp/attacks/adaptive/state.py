@@ -9,6 +9,7 @@ from robust_cusp.attacks.adaptive.detector import Detector
 from robust_cusp.attacks.adaptive.objectives import selective
 from robust_cusp.attacks.checks.diagnosis import Diagnosis
 from robust_cusp.attacks.found import Found
+from robust_cusp.attacks.goals import is_aimed
 from robust_cusp.attacks.judge import Judge, Judgement
 from robust_cusp.attacks.objectives import Objective
 from robust_cusp.models.views.view import View
@@ -43,7 +44,7 @@ class Evasion:
         self.region, self.wanted = region, wanted
         self.point = self.best.images.where(per_image(self.best.wrong), seeds[0].images)
         self.value = torch.full_like(region.eps, -torch.inf)
-        self.target = self.best.prediction.clamp_min(0)
+        self.target = self.labels[:, 1].clone() if is_aimed(self.labels) else self.best.prediction.clamp_min(0)
         self.at_first = self.unflagged, self.under_the_floor
         """Which images were unflagged, and which under the floor, before any stage."""
         self.seemed_to_hold = False

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robust_cusp.attacks.goals import is_reached
 from robust_cusp.attacks.objectives import Reading, leads
+from robust_cusp.models.answers import NO_ANSWER
 from robust_cusp.models.model import Model
 from robust_cusp.runtime.context import Journal, pack, unpack
 from robust_cusp.runtime.progress import Advance, unwatched
@@ -76,7 +78,7 @@ class Oracle:
             output = self.model(images[rows])
             lead = leads(output.logits, labels[rows]).amax(dim=1).clamp(-_FAR, _FAR)
             # Rounded scores tie.
-            wrong = (output.prediction != labels[rows]) | ~output.has_answer
+            wrong = is_reached(output.prediction.where(output.has_answer, NO_ANSWER), labels[rows])
             return lead.clamp_min(1 / _FAR).where(wrong, lead.clamp_max(0))
 
         return torch.cat(self.model.in_batches(images, work))

@@ -14,7 +14,6 @@ from robust_cusp.models.views.view import View
 from robust_cusp.threats.region import Region
 
 _STEPS, _RIVALS, _SOFTNESS_FALL = 20, 9, 20
-_JITTERED_SHARE = 0.005
 _DEEP_MARGIN = 2.0
 """In logit spreads. An image that only just crosses one model's boundary seldom crosses another's."""
 Attempt = tuple[int | None, float, int]
@@ -42,8 +41,3 @@ def transferred(
         objective, region.start(generator), region, _STEPS, softness=(softness, softness / _SOFTNESS_FALL)
     ).images
     return images, leads(view.logits(images), labels).amax(dim=1)
-
-
-def jittered(images: Tensor, region: Region, generator: torch.Generator) -> Tensor:
-    """Nearly as good on the surrogate. But a quantised model rounds it otherwise, and may tip over."""
-    return region.redrawn(images, _JITTERED_SHARE, generator)

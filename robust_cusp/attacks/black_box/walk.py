@@ -31,7 +31,7 @@ class Walk:
     def __init__(self, oracle: Oracle, region: Region, labels: Tensor, generator: torch.Generator) -> None:
         self.oracle, self.region, self.labels, self.generator = oracle, region, labels, generator
         self.spectrum, self.direction = Spectrum(region.centre), torch.zeros_like(region.centre)
-        self.widest = region.distance((region.centre < 0.5).float())
+        self.widest = region.distance(region.within_mask((region.centre < 0.5).float())).clamp_min(1e-6)
         self.radius = torch.full_like(self.widest, torch.inf)
         """Infinite until a wrong answer has been seen."""
         self.stride = torch.full_like(self.widest, _FIRST_STRIDE)
@@ -50,8 +50,8 @@ class Walk:
         self.radius[rows], self.stride[rows], self.rounds[rows] = torch.inf, _FIRST_STRIDE, 0
 
     def point(self, rows: Tensor, radius: Tensor, direction: Tensor | None = None) -> Tensor:
-        direction = self.direction[rows] if direction is None else direction
-        region = self.region.around(self.region.centre[rows], radius)
+        direction = self.region.masked(self.direction[rows] if direction is None else direction)
+        region = self.region.like(self.region.centre[rows], radius)
         furthest = _size(region.extreme(direction) - region.centre)
         return region.project(torch.addcmul(region.centre, direction, _OVERSHOOT * furthest / _size(direction)))
 
@@ -73,8 +73,9 @@ class Walk:
         """It takes `PROBES` queries for each image."""
         point = self.point(rows, self.radius[rows])
         noise, parts = self.spectrum.noise(PROBES * self.rounds[rows], PROBES, self.generator)
+        noise = self.region.masked(noise)
         probes = torch.addcmul(point[:, None], noise, _NOISE * _size(point - self.region.centre[rows])[:, None])
-        lead = self.oracle.leads(probes.clamp_(0, 1).flatten(0, 1), self.labels[rows].repeat_interleave(PROBES))
+        lead = self.oracle.leads(probes.clamp_(0, 1).flatten(0, 1), self.labels[rows].repeat_interleave(PROBES, dim=0))
         lead = lead.view(-1, PROBES)
         # Ranks, which labels have too, and which no scale or outlier in the scores upsets.
         weights = (lead[:, :, None] - lead[:, None]).sign().mean(dim=2) * 2 / math.sqrt(PROBES)

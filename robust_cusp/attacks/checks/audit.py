@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from robust_cusp.attacks.adaptive.objectives import score_objective
 from robust_cusp.attacks.checks.differences import delivered_share, jumps, same_draws, wrong_gradients
+from robust_cusp.attacks.goals import true_classes
 from robust_cusp.attacks.objectives import Objective, Reading, leads, margin, top_rivals
 from robust_cusp.models.output import Output, Score
 from robust_cusp.models.views.view import View
@@ -35,6 +36,7 @@ def audit(
     Only a `converged` attack's survivors need a gradient that holds for long steps: those of one step may have
     survived because the step was far too long.
     """
+    region = region.local
     near_clean = torch.lerp(region.centre, region.start(generator), 0.5)
     real, view = view.unaligned(), view.as_differentiated()
     clean_leads, reached = (leads(view.logits(images), labels) for images in (region.centre, closest))
@@ -75,7 +77,7 @@ def audit_score(
     flat = ~objective.with_gradient(points)[1].flatten(1).any(dim=1)
     wrong = torch.zeros_like(flat)
     if len(rows := (~flat).nonzero()[:, 0]):
-        points, region = points[rows], region[rows]
+        points, region = points[rows], region.local[rows]
         near_clean = torch.lerp(region.centre, region.start(generator), 0.1)
         # A score may well be flat on clean images, or anywhere far below its threshold.
         sloped = objective.with_gradient(near_clean)[1].flatten(1).any(dim=1)
@@ -96,7 +98,7 @@ def audit_score(
 
 def leaping(view: View, score: Score, region: Region, attacked: Tensor, generator: torch.Generator) -> Tensor:
     """Where the score leaps on the way from the clean image to the attacked one."""
-    near_clean = torch.lerp(region.centre, region.start(generator), 0.1)
+    near_clean = torch.lerp(region.centre, region.local.start(generator), 0.1)
     return jumps(score_objective(view, score), near_clean, attacked)
 
 
@@ -119,7 +121,7 @@ def _hidden_classes(view: View, region: Region, labels: Tensor, generator: torch
     hidden = (drawn == drawn[0]).all(dim=0) | (tied & ~tied.all(dim=0))
     if view.model.constant is not None:
         hidden &= ~view.model.constant
-    hidden = hidden.scatter(1, labels[:, None], False)
+    hidden = hidden.scatter(1, true_classes(labels)[:, None], False)
     if not len(rows := hidden.any(dim=1).nonzero()[:, 0]):
         return hidden.any(dim=1)
 

@@ -32,6 +32,8 @@ class Diagnosis:
     causes: frozenset[Cause] = frozenset()
     """What the repair mends."""
     surrogates: tuple[View, ...] = ()
+    of_target: tuple[Tensor, Tensor] | None = None
+    """Images of the target class, and that class for each."""
 
     @classmethod
     def unchecked(cls, model: Model, images: Tensor, labels: Tensor) -> "Diagnosis":

@@ -43,8 +43,10 @@ KINDS = {
         advice="If that is all an attacker has, say so with --access. Otherwise review the network itself.",
     ),
     "no-start": Kind(
-        "The search reached the decision boundary", advice="Give more --queries, and images of several classes."
+        "The search had something to follow",
+        advice="Give more --queries, images of several classes, and scores that are not rounded.",
     ),
+    "finer-poses-win": Kind("The grid of poses is fine enough", advice="Give --effort thorough."),
     "backward-error": Kind(
         "The backward pass raises no error",
         "It was run another way, which worked.",

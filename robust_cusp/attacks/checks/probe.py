@@ -86,7 +86,7 @@ def diagnose(
     precision, fast = "float32", view
     attacked: tuple[Tensor, ...] = ()
     if len(radii):
-        region = threat.around(images, radii[torch.linspace(0, len(radii) - 1, len(images)).round().long()])
+        region = threat.around(images, radii[torch.linspace(0, len(radii) - 1, len(images)).round().long()]).local
         attacked = one_against_many(view, region, labels, generator, checks)
         symptoms = [*unlimited_attack(view, images, labels, generator), label_only(view, images)]
         masked |= any(check.in_doubt and check.id != "unfaithful-repair" for check in symptoms)
@@ -106,7 +106,7 @@ def _repair_checks(
 ) -> Iterator[Check]:
     yield Check("repaired-gradient", in_words(causes), cured=True)
     kinds = {cause.kind for cause in causes}
-    if not region.bounds_each_pixel and kinds & {*STEPS, *BRIDGES}:
+    if not (region.bounds_each_pixel or region.counts_pixels) and kinds & {*STEPS, *BRIDGES}:
         real = margin(view.on_real_values().unaligned(), labels)
         if kinds & set(STEPS) or wrong_gradients(real, region.centre, generator).float().mean() > 0.5:
             seen = (

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from robust_cusp.attacks.goals import is_aimed
 from robust_cusp.attacks.objectives import Objective, leads, top_rivals
 from robust_cusp.models.views.view import View
 from robust_cusp.threats.region import Region, per_image
@@ -25,7 +26,7 @@ def promising_rivals(
     Among many, half are the closest, and half those whose distance is least for how fast they move (Melamed et al.,
     "MALT Powers Up Adversarial Attacks"). A few random changes show that for all classes, with no backward pass.
     """
-    if reached.shape[1] <= count + _SLOPE_DRAWS // 2:
+    if is_aimed(labels) or reached.shape[1] <= count + _SLOPE_DRAWS // 2:
         return top_rivals(reached, count + _SLOPE_DRAWS // 2)
     speed = torch.zeros_like(clean)
     for _ in range(_SLOPE_DRAWS):
@@ -65,7 +66,7 @@ def estimated_gradients(
     numbers = torch.arange(channels * rows * columns, device=images.device).view(channels, rows, columns)
     cell_of = numbers.repeat_interleave(side, 1).repeat_interleave(side, 2)[:, :height, :width]
     # Wide enough to cross the steps of a model that rounds its input.
-    steps = (region.eps / (1 if region.bounds_each_pixel else images[0].numel() ** 0.5)).clamp_min(4 / 255)
+    steps = (region.local.eps / (1 if region.local.bounds_each_pixel else images[0].numel() ** 0.5)).clamp_min(4 / 255)
     for image, step in zip(images, steps, strict=True):
         up, down, slopes = (image + step).clamp_max(1), (image - step).clamp_min(0), []
         for group in numbers.flatten().split(max(batch_size, _QUERIED_VALUES // image.numel())):
@@ -79,8 +80,7 @@ def estimated_leads(view: View, region: Region, points: Tensor, labels: Tensor, 
     """For each image, the estimated gradient of each rival's lead."""
 
     def read(row: int, images: Tensor) -> Tensor:
-        logits = view.logits(images)
-        return logits[:, rivals[row]] - logits[:, labels[row, None]]
+        return leads(view.logits(images), labels[row, None].repeat_interleave(len(images), dim=0))[:, rivals[row]]
 
     for row, point in enumerate(points.split(1)):
         size = view.model.batch_size(point)

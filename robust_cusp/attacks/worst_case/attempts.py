@@ -1,11 +1,13 @@
 """The ways to break an image. Each is given pairs of a row and a rival class, and yields candidates for them."""
 
 from collections.abc import Callable, Iterator
+from itertools import cycle, islice
 
 import torch
 from torch import Tensor
 
 from robust_cusp.attacks.black_box.square import square
+from robust_cusp.attacks.found import Found
 from robust_cusp.attacks.gradient.annealed import Softness, annealed
 from robust_cusp.attacks.gradient.apgd import apgd
 from robust_cusp.attacks.gradient.linear import across_the_boundary, estimated_leads, promising_rivals
@@ -13,6 +15,7 @@ from robust_cusp.attacks.objectives import cross_entropy, dlr, margin, of_other_
 from robust_cusp.attacks.worst_case.frontier import Frontier
 from robust_cusp.models.views.view import View
 from robust_cusp.threats.region import unit
+from robust_cusp.threats.sparse import SparseRegion
 
 Attempts = Iterator[Tensor]
 """The scheduler records each before it asks for the next."""
@@ -20,6 +23,8 @@ Attempts = Iterator[Tensor]
 _MOST_ROUNDS, _FASTER = 9, 1.1
 _SMOOTHED_STEPS = 12
 _REDRAWN_SHARES = (0.8, 0.5, 0.5, 0.3, 0.3)
+_WIDE, _SPARSE_STEP = 0.5, 1.0
+_TRADE_SOFTNESS, _TRADED_SHARES = (0.3, 0.1, 0.8), (0.3, 0.15, 0.0, 0.0, 0.0, 0.0)
 
 
 def untargeted(frontier: Frontier, rows: Tensor, _: Tensor) -> Attempts:
@@ -72,6 +77,35 @@ def hops(frontier: Frontier, rows: Tensor, rivals: Tensor) -> Attempts:
     for share in _REDRAWN_SHARES:
         start = region.redrawn(frontier.point[rows], share, frontier.generator)
         yield annealed(objective, start, region, 12, 2 * share, (0.06, 0.005)).images
+
+
+def restarts(frontier: Frontier, rows: Tensor, rivals: Tensor, count: int, steps: int, draws: int) -> Attempts:
+    """From the best of some draws of pixels, by what a smoothed gradient promises for them."""
+    objective, region = margin(frontier.fast, frontier.labels[rows], rivals), frontier.region(rows)
+    assert isinstance(region, SparseRegion)
+    gradient = objective.softened(_WIDE).with_gradient(region.centre)[1]
+    for _ in range(count):
+        best = Found.nothing(region.traded(region.centre, gradient, 1.0, frontier.generator))
+        for _draw in range(draws if draws > 1 else 0):
+            best.keep_better(start := region.traded(region.centre, gradient, 1.0, frontier.generator), objective(start))
+        yield annealed(objective, best.images, region, steps, _SPARSE_STEP, (_WIDE, 0.02)).images
+
+
+def trades(frontier: Frontier, rows: Tensor, rivals: Tensor, rounds: int) -> Attempts:
+    """A local search from the best point. The gradient suggests pixels, and the model's output decides."""
+    objective, region = margin(frontier.fast, frontier.labels[rows], rivals), frontier.region(rows)
+    assert isinstance(region, SparseRegion)
+    found, places = Found.nothing(frontier.point[rows]), torch.arange(len(rows), device=rows.device)
+    for softness in islice(cycle(_TRADE_SOFTNESS), rounds):
+        own, near = objective[places].softened(softness), region[places]
+        reading, gradient = own.with_gradient(found.images[places])
+        found.keep_better(found.images[places], reading, places)
+        for share in _TRADED_SHARES:
+            proposal = near.traded(found.images[places], gradient, share, frontier.generator)
+            found.keep_better(proposal, own(proposal), places)
+        if not len(places := places[~found.success[places]]):
+            break
+    yield found.images
 
 
 def targeted_apgd(frontier: Frontier, rows: Tensor, rivals: Tensor, steps: int) -> Attempts:

@@ -52,7 +52,7 @@ def round_breaks(
     radii = torch.floor(grid * 255 + 4e-5) / 255 if whole_levels else grid
     with_more_room = torch.searchsorted(radii, radii * (1 if whole_levels else _MORE_ROOM), right=True)
     attempts: list[Callable[[Tensor, Region], Tensor]] = [partial(polished, *settings) for settings in _POLISHES]
-    attempts += [searched] * whole_levels
+    attempts += [searched] * (whole_levels or floats.threat.is_whole)
     # The float search has failed up to here, so a radius that is no larger is not worth a try.
     withstood = torch.cat([grid.new_zeros(1), grid])[floats.level]
     waiting, tried_at = wanted.nonzero()[:, 0], floats.level[wanted]

@@ -42,7 +42,7 @@ class Frontier:
 
     def gaps(self, rows: Tensor, rivals: Tensor) -> Tensor:
         """How far each rival has stayed behind. Only the one that broke its image has none."""
-        has_won = ~self.unbroken(rows) & (rivals == self.leads.argmax(dim=1)[rows])
+        has_won = ~self.unbroken(rows) & (rivals == self.leads[rows].argmax(dim=1))
         return (-self.leads[rows, rivals]).clamp_min(1e-9).where(~has_won, 0)
 
     def unbroken(self, rows: Tensor) -> Tensor:
@@ -57,7 +57,8 @@ class Frontier:
         self.leads.scatter_reduce_(0, rows[:, None].expand_as(reached), reached, "amax")
         places = _best_of_each(rows, best := reached.amax(dim=1))
         rows, images, best = rows[places], images[places], best[places]
-        if attack == "square":
+        # Under a sparse threat, random search is a match for a sound gradient.
+        if attack == "square" and self.breaks.threat.kind == "dense":
             self.beaten[rows] |= beats_the_gradient(self.view, self.clean_leads[rows].amax(dim=1), before[rows], best)
         closer = (best >= before[rows]).nonzero()[:, 0]
         self.point[rows[closer]] = images[closer]

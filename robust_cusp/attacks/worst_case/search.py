@@ -7,6 +7,7 @@ withstand it at every smaller one. So each image walks down the grid, and needs 
 import torch
 from torch import Tensor
 
+from robust_cusp.attacks.black_box import search as from_outside
 from robust_cusp.attacks.breaks import BreakRecord
 from robust_cusp.attacks.budget import pairs_at_once
 from robust_cusp.attacks.checks.diagnosis import Diagnosis
@@ -16,7 +17,6 @@ from robust_cusp.attacks.worst_case.frontier import Frontier
 from robust_cusp.attacks.worst_case.stages import Stage, stages, widened
 from robust_cusp.runtime.progress import Advance, unwatched
 from robust_cusp.threats.region import Region, per_image
-from robust_cusp.threats.registry import THREATS
 
 # A run on fewer images than this probes its costly stages as if it had so many, unless they are large.
 _FEWEST_BUDGETED, _BUDGETED_VALUES = 50, 2_000_000
@@ -35,7 +35,7 @@ def worst_case(
     `advance` receives shares that add up to 1."""
     frontier = Frontier(diagnosis, judge, breaks, generator)
     fewest = min(_FEWEST_BUDGETED, _BUDGETED_VALUES / frontier.point[0].numel())
-    usual = stages(effort, diagnosis, max(len(breaks.labels), share * fewest))
+    usual = stages(effort, diagnosis, max(len(breaks.labels), share * fewest), breaks.threat)
     tried = torch.zeros(len(usual), *frontier.leads.shape, dtype=torch.bool, device=breaks.labels.device)
     furthest = 0
     # Doubt only adds to the usual search, so a run that starts again under doubt finds every break again.
@@ -82,7 +82,9 @@ def _cheapest_work(plan: list[Stage], tried: Tensor, frontier: Frontier) -> tupl
 
 def run(task: Task, region: Region) -> Tensor:
     """At one epsilon. Each survivor gives its closest try."""
+    if task.threat.kind == "poses":
+        return from_outside.run(task, region)
     clean = task.judge.read(region.centre, task.labels)
-    breaks = BreakRecord(clean, task.labels, THREATS[task.threat], [task.eps])
+    breaks = BreakRecord(clean, task.labels, task.threat, [task.eps])
     frontier = worst_case(task.diagnosis, task.judge, breaks, task.effort, task.generator)
     return breaks.best.images.where(per_image(breaks.level == 0), frontier.point)

@@ -20,7 +20,6 @@ from robust_cusp.models.logits import typical_spread
 from robust_cusp.models.views.view import View
 from robust_cusp.runtime.devices import is_device_fault, private_randomness
 from robust_cusp.threats.region import l2_norm
-from robust_cusp.threats.registry import THREATS
 
 Probes = dict[str, np.ndarray]
 """For each model by number: some images, and what it made of them and of all its clean images."""
@@ -39,11 +38,13 @@ class Tryouts:
 
     def on(self, subject: Subject) -> dict[str, Tensor]:
         split = next(subject.split.chunks(_IMAGES_OF_EACH_KIND))
-        images, labels = (torch.from_numpy(array).to(subject.model.device) for array in (split.images(), split.labels))
+        images, labels = torch.from_numpy(split.images()).to(subject.model.device), subject.goals(split)
         judge = Judge(subject.model, {"max-softmax": subject.scores["max-softmax"]})
         diagnosis, eps = Diagnosis.unchecked(subject.model, images, labels), self.settings.eps[-1]
-        task = Task("", self.settings.norm, eps, diagnosis, judge, labels, seed=0, positions=split.positions)
-        region, readings = THREATS[task.threat].around(images, eps), {}
+        task = Task(
+            "", subject.threat(self.settings.norm), eps, diagnosis, judge, labels, seed=0, positions=split.positions
+        )
+        region, readings = task.threat.around(images, eps), {}
         for attack in self.attacks if eps else ():
             attacked = cast(Tensor, attack.function(task, region))
             readings[f"response to {attack.name}"] = judge(attacked, region, labels).scores["max-softmax"]

@@ -35,7 +35,8 @@ def sweep_chunk(plans: Sequence[Plan], rows: slice, advance: Advance, saved: Ima
 
 class ChunkSweep:
     def __init__(self, plans: Sequence[Plan], rows: slice, advance: Advance, saved: ImageFolder | None) -> None:
-        self.models = [ModelChunk(plan, rows, advance, saved) for plan in plans]
+        threat = plans[0].subject.threat(plans[0].settings.norm)
+        self.models = [ModelChunk(plan, threat, rows, advance, saved) for plan in plans]
         self.levels = range(len(plans[0].settings.eps))
 
     def run(self) -> list[ChunkResult]:

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from robust_cusp.attacks.breaks import BreakRecord
+from robust_cusp.attacks.goals import true_classes
 from robust_cusp.attacks.judge import Judgement
 from robust_cusp.attacks.registry import ADAPTIVE, CLEAN, WORST_CASE
 from robust_cusp.evaluation.examples import EXAMPLES, telling_rows
@@ -22,7 +23,8 @@ def shown_cells(attacks: tuple[str, ...], epsilons: tuple[float, ...]) -> list[t
 
 def shown_rows(clean: Judgement, labels: Tensor) -> Tensor:
     """The first images that are right when clean, of different classes. They are not picked for how they turn out."""
-    right = (~clean.wrong).nonzero()[:, 0] if not clean.wrong.all() else torch.arange(len(labels), device=labels.device)
+    is_right = clean.prediction == labels
+    right = is_right.nonzero()[:, 0] if is_right.any() else torch.arange(len(labels), device=labels.device)
     return right[np.sort(np.unique(labels[right].cpu().numpy(), return_index=True)[1])[:SHOWN_IMAGES]]
 
 
@@ -45,14 +47,15 @@ def gallery_entry(
 
 
 def broken_examples(breaks: BreakRecord, epsilons: tuple[float, ...], positions: np.ndarray) -> dict[str, np.ndarray]:
-    broken = ((breaks.level < len(epsilons)) & ~breaks.clean.wrong).nonzero()[:, 0]
+    labels = true_classes(breaks.labels)
+    broken = ((breaks.level < len(epsilons)) & (breaks.clean.prediction == labels)).nonzero()[:, 0]
     sizes = np.array(epsilons)[breaks.level[broken].cpu().numpy()]
-    picked = telling_rows(breaks.labels[broken].cpu().numpy(), sizes)
+    picked = telling_rows(labels[broken].cpu().numpy(), sizes)
     rows = broken[picked]
     on_device = {
         "clean": breaks.clean.images[rows].half(),
         "images": breaks.best.images[rows].half(),
-        "labels": breaks.labels[rows],
+        "labels": labels[rows],
         "predictions": breaks.best.prediction[rows],
     }
     entry = {name: values.cpu().numpy() for name, values in on_device.items()}

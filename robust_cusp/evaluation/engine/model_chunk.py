@@ -14,9 +14,10 @@ from robust_cusp.attacks.adaptive.detector import Detector
 from robust_cusp.attacks.adaptive.search import evade
 from robust_cusp.attacks.adaptive.stages import FOLLOWING
 from robust_cusp.attacks.adaptive.state import Evasion
-from robust_cusp.attacks.black_box.search import Goal
+from robust_cusp.attacks.black_box.scheduler import Goal
 from robust_cusp.attacks.breaks import BreakRecord
 from robust_cusp.attacks.checks.audit import audit
+from robust_cusp.attacks.goals import is_reached, true_classes
 from robust_cusp.attacks.judge import Judge, Judgement
 from robust_cusp.attacks.registry import ADAPTIVE, ATTACKS, CLEAN, EIGHT_BIT, OUTSIDERS, TRANSFER, WORST_CASE
 from robust_cusp.attacks.worst_case.eight_bit import round_breaks
@@ -32,7 +33,7 @@ from robust_cusp.evaluation.saved_images import ImageFolder, Segment, image_file
 from robust_cusp.runtime.progress import Advance
 from robust_cusp.runtime.storage import derived_seed
 from robust_cusp.threats.region import Region, per_image
-from robust_cusp.threats.registry import THREATS
+from robust_cusp.threats.registry import THREATS, Threat
 
 # Without the worst-case search, about this many survivors of all chunks together are audited.
 _AUDITED = 64
@@ -41,18 +42,18 @@ _AUDITED = 64
 class ModelChunk:
     """Call `search`; then for each epsilon `attack_singly`, `attack_adaptively` and `close`; then `finish`."""
 
-    def __init__(self, plan: Plan, rows: slice, advance: Advance, saved: ImageFolder | None) -> None:
+    def __init__(self, plan: Plan, threat: Threat, rows: slice, advance: Advance, saved: ImageFolder | None) -> None:
         self.plan, self.settings, self.subject, self.rows = plan, plan.settings, plan.subject, rows
-        self.threat, self.saved, self.notes = THREATS[plan.settings.norm], saved, Notes()
+        self.threat, self.saved, self.notes = threat, saved, Notes()
         self.split, self.device = plan.subject.split[rows], plan.subject.model.device
         # Not through self: a cycle would keep this chunk's images alive until the next garbage collection.
         self.advance = lambda cost: advance(cost * (rows.stop - rows.start))
-        self.labels = torch.from_numpy(self.split.labels).to(self.device)
+        self.labels = self.subject.goals(self.split)
         self.everyone = torch.arange(len(self.labels), device=self.device)
         self.judge = Judge(self.subject.model, self.subject.scores)
         images, predictions = torch.from_numpy(self.split.images()).to(self.device), self._own(self.subject.predictions)
         scores = {name: self._own(values) for name, values in self.subject.clean_scores.items()}
-        self.clean = Judgement(images, predictions, predictions != self.labels, scores)
+        self.clean = Judgement(images, predictions, is_reached(predictions, self.labels), scores)
         self.breaks = BreakRecord(self.clean, self.labels, self.threat, self.settings.eps)
         self.break_records = {WORST_CASE: self.breaks}
         if self.settings.review:
@@ -63,21 +64,23 @@ class ModelChunk:
         self.frames: list[pd.DataFrame] = []
         self.gallery: dict[str, np.ndarray] = {}
         self.shown = shown_cells(plan.attacks, self.settings.eps) if rows.start == 0 else []
-        self.singles = SingleAttacks(plan.diagnosis, self.judge, self.clean, self.split, self.settings)
+        self.singles = SingleAttacks(plan.diagnosis, self.judge, self.clean, self.split, self.settings, self.subject)
         self.adaptives = [self._adaptive(target) for target in self.subject.record.targets]
         self.seeds: list[Judgement] = []
         """What the attacks have found at the present epsilon, PGD's first."""
         self.closest = images.clone()
         """For each image, the best try at the largest epsilon that it survived."""
+        self.by_queries = bool(self.subject.model.meter) or not self.settings.follows_gradients
         self.counts = self.notes.counts
         self.counts["right"] = int((~self.clean.wrong).sum())
 
     def search(self) -> None:
         plan, settings = self.plan, self.settings
         self._record(CLEAN, 0.0, self.clean)
-        if self.subject.model.meter:
-            self.outside = {name: Goal.of(breaks, name == EIGHT_BIT) for name, breaks in self.break_records.items()}
-            self.counts.update(self._from_outside(WORST_CASE, list(self.outside.values())))
+        if self.by_queries and WORST_CASE in plan.attacks:
+            goals = {name: Goal.of(breaks, name == EIGHT_BIT) for name, breaks in self.break_records.items()}
+            self.counts.update(self._from_outside(WORST_CASE, list(goals.values())))
+            self.outside = goals if self.subject.model.meter else {}
         elif WORST_CASE in plan.attacks:
             whole, generator = ATTACKS[WORST_CASE].cost, self._generator(WORST_CASE)
             frontier = worst_case(
@@ -201,7 +204,7 @@ class ModelChunk:
     def _audit(self, closest: Tensor, levels: Tensor, most: int) -> None:
         """`levels` holds the largest epsilon that each image survived."""
         survivors = self.everyone[(levels >= 0) & (self.breaks.grid[levels] > 0)]
-        if len(rows := survivors[:: max(1, -(-len(survivors) // most))]):
+        if len(rows := survivors[:: max(1, -(-len(survivors) // most))]) and not self.by_queries:
             view, generator = self.plan.diagnosis.exact.scale_free(), self._generator("audit")
             region = self.breaks.region(rows, levels[rows])
             self.counts.update(audit(view, region, self.labels[rows], closest[rows], generator, self.plan.converges))
@@ -216,7 +219,7 @@ class ModelChunk:
 
     def _round_new_breaks(self) -> None:
         """Also before the adaptive attack, which must know of every image that could end up as evidence."""
-        if self.settings.review and not self.subject.model.meter:
+        if self.settings.review and not self.by_queries:
             new = self.breaks.level < self.rounded_from
             eight_bit, generator = self.break_records[EIGHT_BIT], self._generator(EIGHT_BIT)
             round_breaks(self.plan.diagnosis.exact, self.judge, self.breaks, eight_bit, new, generator)
@@ -280,11 +283,17 @@ class ModelChunk:
                 "label": self.split.labels,
                 "prediction": judgement.prediction.cpu().numpy(),
             },
-            "perturbation": THREATS[norm].around(self.clean.images, eps).distance(judgement.images).cpu().numpy(),
+            "perturbation": (self.threat if norm == self.settings.norm else THREATS[norm])
+            .around(self.clean.images, eps)
+            .distance(judgement.images)
+            .cpu()
+            .numpy(),
             **{"target_score": None, "breaking_eps": np.nan, "broken_by": None, **extra},
             **{name: values.cpu().numpy().copy() for name, values in judgement.scores.items()},
             **{f"{name}_threshold": values[self.rows] for name, values in self.subject.thresholds.items()},
         }
+        if self.subject.record.target is not None:
+            columns["target"] = self.subject.record.target
         self.frames.append(pd.DataFrame(columns).astype({"target_score": "string", "broken_by": "string"}))
         if self.saved and attack != TRANSFER:
             file = image_file(self.plan.number, attack, extra.get("target_score"), eps)
@@ -292,5 +301,5 @@ class ModelChunk:
             self.notes.segments.append(Segment.of(file, len(self.subject.split), self.rows.start, images))
             self.saved.write(self.notes.segments[-1], images.tobytes())
         if (attack, eps) in self.shown and f"{attack}/images" not in self.gallery:
-            rows = shown_rows(self.clean, self.labels)
-            self.gallery |= gallery_entry(self.subject, attack, eps, judgement[rows], self.labels[rows])
+            rows = shown_rows(self.clean, labels := true_classes(self.labels))
+            self.gallery |= gallery_entry(self.subject, attack, eps, judgement[rows], labels[rows])

@@ -6,9 +6,10 @@ from dataclasses import replace
 import torch
 
 from robust_cusp.attacks.black_box.oracle import Oracle
-from robust_cusp.attacks.black_box.search import Goal, Scheduler
+from robust_cusp.attacks.black_box.scheduler import Goal
+from robust_cusp.attacks.black_box.search import SCHEDULERS, UNLIMITED
 from robust_cusp.attacks.judge import Judge
-from robust_cusp.attacks.registry import ATTACKS, REPLAY
+from robust_cusp.attacks.registry import ATTACKS, REPLAY, WORST_CASE
 from robust_cusp.evaluation.engine.planning import Plan
 from robust_cusp.evaluation.preparation.preflight import first_images
 from robust_cusp.runtime.progress import Advance
@@ -28,6 +29,8 @@ def search_from_outside(
         allowance = max(0, share - min(count * afterwards * model.judged_draws, share // 2))
         allowance //= 1 + any(attack.name != REPLAY for attack in plan.singles)
         reserve = (model.meter.left - allowance) // 2
+    elif name == WORST_CASE:
+        allowance = UNLIMITED * count
     else:
         model, allowance = replace(model, access=ATTACKS[name].access), (settings.query_limit - 1) * count
     oracle = Oracle(
@@ -43,7 +46,8 @@ def search_from_outside(
     images = first_images(donors, model.device, _DONORS)
     answers = subject.predictions[subject.split.positions.searchsorted(donors.positions[: len(images)])]
     known = images, torch.from_numpy(answers).to(model.device)
-    scheduler = Scheduler(oracle, Judge(subject.model, subject.scores), goals, known, generator)
+    search, judge = SCHEDULERS[goals[0].breaks.threat.kind], Judge(subject.model, subject.scores)
+    scheduler = search(oracle, judge, goals, plan.diagnosis.of_target or known, generator, settings.effort)
     scheduler.run(plan.diagnosis.surrogates)
     advance(1 - oracle.used / oracle.allowance)
     return scheduler.counts

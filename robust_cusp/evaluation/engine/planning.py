@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -58,6 +59,7 @@ class Plan:
         """The plan to start again with after these checks on its sweep, or else itself."""
         if (
             self.subject.model.meter
+            or not self.settings.follows_gradients
             or self.diagnosis.doubted
             or not (doubts := [check for check in checks if check.escalates])
         ):
@@ -88,7 +90,8 @@ class Plan:
     def singles(self) -> list[Attack]:
         """PGD also runs, unreported, as the adaptive attack's starting point."""
         names = [name for name in self.attacks if name not in (WORST_CASE, ADAPTIVE, *OUTSIDERS)]
-        return [self.known[name] for name in names + ["pgd"] * (ADAPTIVE in self.attacks and "pgd" not in names)]
+        wants_pgd = ADAPTIVE in self.attacks and "pgd" not in names and self.settings.follows_gradients
+        return [self.known[name] for name in names + ["pgd"] * wants_pgd]
 
     def cost(self, attack: Attack) -> float:
         """For one image and one epsilon."""
@@ -122,8 +125,9 @@ def plan_for(
     relatives = subject.model.relatives if from_outside else ()
     with private_randomness(settings.seed, device):
         surrogates = tuple(view_of(one, images, labels) for kind, one in relatives if kind == "surrogate")
-    if subject.model.meter:  # the self-checks on gradients would only cost queries
-        diagnosis = replace(Diagnosis.unchecked(subject.model, images, labels), surrogates=surrogates)
+    helpers: dict[str, Any] = {"surrogates": surrogates, "of_target": subject.target_images()}
+    if subject.model.meter or not settings.follows_gradients:  # the self-checks on gradients would tell nothing
+        diagnosis = replace(Diagnosis.unchecked(subject.model, images, labels), **helpers)
         return Plan(number, subject, diagnosis, settings, known)
     many_steps = any(known[name].converges and not known[name].is_library for name in settings.attacks)
     # The softmax scores are flat only where the model is, which the diagnosis covers.
@@ -133,4 +137,4 @@ def plan_for(
         diagnosis = diagnose(
             subject.model, images, labels, threat, settings.eps, generator, scores, many_steps, in_doubt
         )
-    return Plan(number, subject, replace(diagnosis, surrogates=surrogates), settings, known)
+    return Plan(number, subject, replace(diagnosis, **helpers), settings, known)

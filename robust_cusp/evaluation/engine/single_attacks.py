@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from robust_cusp.attacks.checks.diagnosis import Diagnosis
@@ -14,9 +13,9 @@ from robust_cusp.attacks.objectives import margin
 from robust_cusp.attacks.registry import Attack
 from robust_cusp.attacks.task import Task
 from robust_cusp.data.split import Split
+from robust_cusp.evaluation.preparation.subjects import Subject
 from robust_cusp.evaluation.settings import SweepSettings
 from robust_cusp.threats.region import Region
-from robust_cusp.threats.registry import THREATS
 
 _EXTRA_STEPS = 6
 # In units of the typical logit spread: what bf16 rounding in the search can hide.
@@ -27,13 +26,19 @@ class SingleAttacks:
     """Attacks the images of one chunk that are right when clean; the others count as wrong already."""
 
     def __init__(
-        self, diagnosis: Diagnosis, judge: Judge, clean: Judgement, split: Split, settings: SweepSettings
+        self,
+        diagnosis: Diagnosis,
+        judge: Judge,
+        clean: Judgement,
+        split: Split,
+        settings: SweepSettings,
+        subject: Subject,
     ) -> None:
         self.diagnosis, self.judge, self.clean, self.settings = diagnosis, judge, clean, settings
         self.rows = (~clean.wrong).nonzero()[:, 0]
         right = split[self.rows.cpu().numpy()]
         self.images, self.positions = clean.images[self.rows], right.positions
-        self.labels = torch.from_numpy(right.labels).to(self.rows.device)
+        self.labels, self.threat = subject.goals(right), subject.threat
         self.counts: Counter[str] = Counter()
         self._shared: dict[str, Tensor] = {}
 
@@ -44,7 +49,7 @@ class SingleAttacks:
         settings, tally = self.settings, self.judge.model.tally
         judgement, zero_before = self.clean.copy(), int(tally.zero_gradients)
         if eps > 0 and len(rows):
-            threat, own = attack.threat_in(settings.norm), settings.attack_settings.get(attack.name, {})
+            threat, own = self.threat(attack.threat_in(settings.norm)), settings.attack_settings.get(attack.name, {})
             task = Task(
                 *(attack.name, threat, eps, self.diagnosis, self.judge, labels, seed),
                 steps=settings.steps_of(attack),
@@ -52,7 +57,7 @@ class SingleAttacks:
                 positions=self.positions if wanted is None else None,
                 shared=self._shared,
             )
-            found = attack.function(task, region := THREATS[threat].around(self.images[some], eps))
+            found = attack.function(task, region := threat.around(self.images[some], eps))
             if isinstance(found, Found):
                 judgement[rows] = self._extended(found, region, labels)
             else:

@@ -107,6 +107,8 @@ class Evaluation:
                     f"None of these models has the score {name}. CUSP and Dirichlet scores need such a model, and "
                     "scores fitted on features need one of ours with the data that it was trained on."
                 )
+            if not all(np.array_equal(one.split.positions, subjects[0].split.positions) for one in subjects):
+                raise InputError(f"--target {settings.target} is another class for each model. Give its name.")
             yield subjects
 
     def _probes(self, plans: list[Plan]) -> bytes:

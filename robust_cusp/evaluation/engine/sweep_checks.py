@@ -23,7 +23,7 @@ _SCORE_AUDITS = {
     "score-without-gradient": "has no gradient",
     "wrong-score-gradient": "does not change as its gradient predicts",
 }
-_MANY_CHANGED = 0.1
+_MANY_CHANGED, _MANY_LATE = 0.1, 0.05
 _RIVALS = {"transfer-wins": "Attacks made on another model", "your-attack-wins": "Your attacks"}
 _COUNTED = {
     "zero-gradients": ("stalled_steps", "gradients were zero during the sweep"),
@@ -36,7 +36,7 @@ _COUNTED = {
 def sweep_checks(plan: Plan, result: ChunkResult) -> Iterator[Check]:
     """`result` holds all of one model's chunks."""
     counts = result.notes.counts
-    if plan.subject.model.meter:
+    if plan.subject.model.meter or not plan.settings.follows_gradients:
         yield from _from_outside(plan, counts)
         return
     for check, (name, what) in _COUNTED.items():
@@ -67,9 +67,15 @@ def sweep_checks(plan: Plan, result: ChunkResult) -> Iterator[Check]:
 def _from_outside(plan: Plan, counts: Counter[str]) -> Iterator[Check]:
     model = plan.subject.model
     seen = f"It gives only {model.access}, and nothing says that an attacker could not have more."
-    yield Check("undeclared-access", None if plan.settings.access else seen)
-    seen = f"For {counts['no-start']:,} surviving images, no change of any size was seen to alter the answer."
-    yield Check("no-start", seen if is_notable(counts["no-start"], counts["right"]) else None)
+    if plan.settings.follows_gradients:
+        yield Check("undeclared-access", None if plan.settings.access else seen)
+        seen = f"For {counts['no-start']:,} surviving images, no change that was tried gave the search a lead."
+        yield Check("no-start", seen if is_notable(counts["no-start"], counts["right"]) else None)
+    else:  # the weights would add nothing to a search that has ended
+        yield Check("undeclared-access", seen if counts["unfinished"] and not plan.settings.access else None)
+        late, right = counts["finer-poses-win"], counts["right"]
+        seen = f"Random poses broke {late:,} of {right:,} images that the grid and the climbs had not."
+        yield Check("finer-poses-win", seen if late > max(2, _MANY_LATE * right) else None)
     # Labels show their randomness only near the boundary. There a sound model's rounding changes the odd one too.
     is_random = model.is_random or counts["changed its answer"] > max(2, _MANY_CHANGED * counts["asked twice"])
     yield Check("random-outputs", "The model gives different outputs for the same image." if is_random else None)

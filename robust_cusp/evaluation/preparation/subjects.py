@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from robust_cusp.attacks.adaptive.detector import FLOOR_QUANTILE
 from robust_cusp.attacks.checks.kinds import FEWEST_FOR_A_THRESHOLD, Check, few_images, no_attack
+from robust_cusp.attacks.goals import aimed
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.registry import ADAPTIVE
 from robust_cusp.data.partition import Partition, hold_out
@@ -22,6 +23,7 @@ from robust_cusp.evaluation.preparation import preflight
 from robust_cusp.evaluation.preparation.input_form import fitted_to
 from robust_cusp.evaluation.preparation.relatives import relatives_of
 from robust_cusp.evaluation.preparation.suspects import Trial, require_one_head, require_sound_accuracy
+from robust_cusp.evaluation.preparation.targets import of_other_classes, target_class
 from robust_cusp.evaluation.records import ModelRecord
 from robust_cusp.evaluation.settings import SweepSettings
 from robust_cusp.models.answers import NO_ANSWER
@@ -35,9 +37,10 @@ from robust_cusp.runtime.context import Runtime
 from robust_cusp.scores.catalogue import Catalogue
 from robust_cusp.scores.direct import direct_scores
 from robust_cusp.scores.own import own_score
+from robust_cusp.threats.registry import THREATS, Threat, threat_named
 from robust_cusp.training.confidence import plain_confidence
 
-_MOST_DECOYS, _DECOY_VALUES = 500, 4_000_000
+_MOST_DECOYS, _DECOY_VALUES, _MOST_OF_TARGET = 500, 4_000_000, 64
 
 
 @dataclass(frozen=True)
@@ -66,10 +69,28 @@ class Subject:
     floors: dict[str, np.ndarray]
     record: ModelRecord
     """With the checks that need no attack."""
+    of_target: Split | None = None
+    """A few images of the target class, which are not attacked."""
+    mask: Tensor | None = None
+
+    def threat(self, name: str) -> Threat:
+        return threat_named(name, self.mask)
+
+    def goals(self, part: Split) -> Tensor:
+        """The labels of these images, as attacks take them."""
+        return aimed(torch.from_numpy(part.labels).to(self.model.device), self.record.target)
+
+    def target_images(self) -> tuple[Tensor, Tensor] | None:
+        if not self.of_target:
+            return None
+        images = preflight.first_images(self.of_target, self.model.device, len(self.of_target))
+        return images, torch.from_numpy(self.of_target.labels[: len(images)]).to(images.device)
 
     def decoys(self, score: str) -> tuple[Tensor, Tensor]:
         """The lower-scoring half of each predicted class, taking turns by class up to a limit. They come from all the
         images, because one chunk of sorted data holds a single class."""
+        if of_target := self.target_images():
+            return of_target
         scores = pd.Series(self.clean_scores[score])[self.clean_scores[score] <= self.thresholds[score]]
         classes = scores.groupby(self.predictions[scores.index])
         turn = classes.rank(method="first")[scores <= classes.transform("median")]
@@ -111,6 +132,8 @@ def prepare(
     # Drawn by the data's own labels, so that every model gets the same images.
     chosen = np.isin(whole.positions, candidate.dataset.test.stratified(settings.samples, settings.seed).positions)
     split = whole[chosen]
+    target = None if settings.target is None else target_class(settings.target, whole.class_names)
+    _require_suited_threat(settings, model, split.shape, target, loaded.name)
 
     model = replace(model, relatives=tuple(relatives_of(loaded, candidate.surrogates, model, split, loans)))
     candidate = replace(candidate, seen=None) if meter else candidate  # or its validation images would cost queries
@@ -122,7 +145,8 @@ def prepare(
     if candidate.seen and loaded.training and "ce-tcp" in settings.scores and sample.confidence is None:
         fitted["ce-tcp"], ce_tcp_errors = plain_confidence(model, candidate.seen.train, loaded.training.recipe)
     scores, targets = _scores(catalogue, fitted, candidate.own_scores, settings.scores)
-    threshold_images = len(validation) if validation else len(split) // 2
+    attacked = np.ones(len(split), bool) if target is None else of_other_classes(split, target)
+    threshold_images = len(validation) if validation else int(attacked.sum()) // 2
     if settings.max_undetected is not None and threshold_images < FEWEST_FOR_A_THRESHOLD:
         cure = "Train on more images" if validation else f"Give at least {2 * FEWEST_FOR_A_THRESHOLD} images"
         raise InputError(
@@ -146,6 +170,10 @@ def prepare(
     if had_dropout and not _drops_out(loaded.module):
         notes.append("It came with dropout on, which its eval() turns off. To keep it on, override train().")
 
+    if meter:
+        meter.limit = max(meter.spent, meter.limit * int(attacked.sum()) // len(split))
+    split, predictions = split[attacked], predictions[attacked]
+    clean_scores = {name: values[attacked] for name, values in clean_scores.items()}
     thresholds, floors = _alarm_levels(
         clean_scores, scored(judge, validation)[1] if validation else None, settings.seed
     )
@@ -181,9 +209,30 @@ def prepare(
         ce_tcp_errors=ce_tcp_errors,
         checks=checks,
         access=model.access,
+        target=target,
         surrogates=[one.source for one in candidate.surrogates],
     )
-    return Subject(loaded.name, model, split, scores, predictions, clean_scores, thresholds, floors, record)
+    of_target = None if target is None else whole[whole.labels == target][:_MOST_OF_TARGET]
+    mask = torch.from_numpy(settings.mask.pixels).to(device) if settings.mask else None
+    return Subject(
+        loaded.name, model, split, scores, predictions, clean_scores, thresholds, floors, record, of_target, mask
+    )
+
+
+def _require_suited_threat(
+    settings: SweepSettings, model: Model, shape: tuple[int, ...], target: int | None, name: str
+) -> None:
+    threat, mask = THREATS[settings.norm], settings.mask
+    threat.check(settings.eps, shape=shape)
+    if mask and (mask.height, mask.width) != shape[1:]:
+        raise InputError(
+            f"The mask {mask.source} is {mask.height}x{mask.width}, but {name} takes images of {shape[1]}x{shape[2]}, "
+            "after any resizing. Draw it at that size."
+        )
+    if threat.kind == "sparse" and model.access == "labels":
+        raise InputError(f"Under --norm {settings.norm} the search needs scores, and {name} gives only labels.")
+    if target is not None and model.absent is not None and model.absent[target]:
+        raise InputError(f"{name} has switched the class {settings.target} off, so nothing can be turned into it.")
 
 
 def as_model_sees(split: Split, candidate: Candidate, subject: Subject) -> Split:

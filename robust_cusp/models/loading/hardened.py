@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from robust_cusp.data.trained_images import TrainedImages
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.models.loading.loaded import LoadedModel
 
@@ -17,10 +18,10 @@ WEIGHTS, TRAINED_IMAGES = "weights.safetensors", "trained_images.npy"
 _ABOUT = "robust-cusp harden"
 
 
-def hardened_weights(original: LoadedModel, state: dict[str, Tensor]) -> bytes:
+def hardened_weights(original: LoadedModel, state: dict[str, Tensor], trained_on: TrainedImages) -> bytes:
     """With the names that a hub's model would lose along with its published weights."""
     about = {"name": f"{original.name.removesuffix('-hardened')}-hardened", "class_names": original.class_names}
-    return save(state, {_ABOUT: json.dumps(about)})
+    return save(state, {_ABOUT: json.dumps(about | {"sketch": trained_on.sketch})})
 
 
 def with_history(loaded: LoadedModel, weights: Path) -> LoadedModel:
@@ -33,7 +34,7 @@ def with_history(loaded: LoadedModel, weights: Path) -> LoadedModel:
         return loaded
     try:
         known, hashes = json.loads(about), weights.with_name(TRAINED_IMAGES)
-        seen = np.load(hashes) if hashes.exists() else None
+        seen = TrainedImages(str(known["sketch"]), np.load(hashes) if hashes.exists() else None)
         return replace(loaded, name=str(known["name"]), class_names=tuple(known["class_names"]), trained_on=seen)
     except (ValueError, KeyError, TypeError, EOFError) as error:
         raise InputError(f"{weights} or its {TRAINED_IMAGES} is damaged ({first_line(error)}). Restore it.") from error

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import nn
 
 from robust_cusp.data.preprocessing import Preprocessing
+from robust_cusp.data.trained_images import TrainedImages
 from robust_cusp.errors import InputError
 from robust_cusp.models.answers import Access
 from robust_cusp.models.loading.exported import AnyBatchSize
@@ -30,8 +30,8 @@ class LoadedModel:
     code_sha256: str | None = None
     training: TrainingRecord | None = None
     """Known only for models that we trained."""
-    trained_on: np.ndarray | None = None
-    """For hardened weights, the hashes of those images."""
+    trained_on: TrainedImages | None = None
+    """For hardened weights."""
     bgr: bool = False
     output: str | None = None
     notes: tuple[str, ...] = ()

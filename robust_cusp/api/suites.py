@@ -1,0 +1,62 @@
+"""One review of several threats. Each is a whole review in a folder of its own."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from robust_cusp.api.runs import publish, started
+from robust_cusp.api.sweeps import run_sweep
+from robust_cusp.config.options import Options
+from robust_cusp.config.suites import threat_requests
+from robust_cusp.evaluation.records import SuiteRecord
+from robust_cusp.evaluation.results import Sweep
+from robust_cusp.evaluation.suites import Suite, overall_gates
+from robust_cusp.evaluation.verdicts import worst_status
+from robust_cusp.report.gates import gate_finding, gate_record
+from robust_cusp.report.suite import threat_title
+from robust_cusp.runtime.provenance import provenance
+
+
+def run_suite(options: Options, command: str) -> tuple[Suite | None, Path | None]:
+    """The result and its folder. Only the main process has them."""
+    requests = threat_requests(options)
+    with started("review", options, dict, command) as run:
+        folder = run.runtime.group.from_main(lambda: run.folder.path if run.folder else None)
+        assert folder is not None
+        # Also when the run is finished, since each review checks that the model is still the same.
+        found = [
+            run_sweep("review", own.model_copy(update={"out": str(folder / name)}), command)
+            for name, own in requests.items()
+        ]
+        if run.folder is None:
+            return None, None
+        sweeps = [cast(Sweep, sweep) for sweep, _ in found]
+        limit = cast(float | None, options.fail_under)
+        gates = [gate_record(gate) for gate in overall_gates(sweeps, limit)]
+        statuses = [gate.status for gate in gates] + [sweep.record.verdict or "pass" for sweep in sweeps]
+        findings = [gate_finding(gate) for gate in gates]
+        for sweep in sweeps:
+            title = threat_title(sweep)
+            gates += [
+                gate.model_copy(update={"model": f"{gate.model}, {title}", "message": f"{title}: {gate.message}"})
+                for gate in sweep.record.gates
+            ]
+            findings += [
+                replace(finding, message=f"{title}: {finding.message}")
+                for finding in sweep.record.findings
+                if finding.id == "gate" or (finding.severity != "info" and finding.id != "robustness")
+            ]
+        record = SuiteRecord(
+            kind="suite",
+            command=command,
+            **provenance(run.runtime.device, run.runtime.group.size),
+            data=max((sweep.record.data for sweep in sweeps), key=lambda data: data.images),
+            threats=list(requests),
+            fail_under=limit,
+            verdict=worst_status(statuses),
+            gates=gates,
+            findings=findings + [finding for finding in sweeps[0].record.findings if finding.id == "inputs"],
+        )
+        if not run.finished:
+            publish(Suite(record, sweeps), run.folder)
+        return Suite(record, sweeps), folder

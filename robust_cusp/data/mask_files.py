@@ -1,0 +1,31 @@
+"""A mask as the user gives it: a picture, a `.npy` file, or an array."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robust_cusp.data.in_memory import as_array
+from robust_cusp.data.limits import MAX_ATTACKED_PIXELS
+from robust_cusp.data.pictures import PictureFiles
+from robust_cusp.errors import InputError, first_line
+
+
+def read_mask(given: Any) -> np.ndarray:
+    """As (channels, height, width)."""
+    if not isinstance(given, str):
+        array = as_array(given)
+    elif not (path := Path(given).expanduser()).is_file():
+        raise InputError(f"The mask {given} does not exist. Check the path.")
+    elif path.suffix.lower() != ".npy":
+        return PictureFiles.checked([path]).read(np.zeros(1, int))[0]
+    else:
+        try:
+            array = np.load(path, mmap_mode="r")
+        except (ValueError, EOFError) as error:
+            raise InputError(f"The mask {given} cannot be read ({first_line(error)}). Save it again.") from error
+    while array.ndim > 2 and 1 in (array.shape[0], array.shape[-1]):
+        array = array[0] if array.shape[0] == 1 else array[..., 0]
+    if array.ndim != 2 or array.dtype.kind not in "biuf" or not 0 < array.size <= MAX_ATTACKED_PIXELS:
+        raise InputError(f"The mask has shape {array.shape}. Give one number for each pixel: (height, width).")
+    return np.array(array)[None]

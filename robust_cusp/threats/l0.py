@@ -1,0 +1,44 @@
+"""Up to epsilon pixel positions may change, each with all its channels, to any colour."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from robust_cusp.threats.sparse import PixelRegion, uniform_like
+
+_FORGETTING, _PUSH = 0.25, 2.0
+_CHANCE = 0.6
+"""How far a trade strays from the largest gains."""
+
+
+class L0Ball(PixelRegion):
+    def distance(self, images: Tensor) -> Tensor:
+        return self.changed(images).sum(dim=(1, 2, 3)).to(images.dtype)
+
+    def stepped(self, images: Tensor, trail: Tensor, gradient: Tensor, share: float) -> tuple[Tensor, Tensor]:
+        """The trail is never projected, so a pixel that keeps promising a little can oust one that was taken."""
+        trail = torch.lerp(trail, self.centre, _FORGETTING * min(share, 2)).add_(
+            self.direction(gradient), alpha=_PUSH * share
+        )
+        return self.project(trail), trail
+
+    def traded(self, images: Tensor, gradient: Tensor, share: float, generator: torch.Generator) -> Tensor:
+        changed, (colours, gains) = self.changed(images), self._promises(gradient)
+        dropped = (share * self._whole_eps).round().clamp_min(1)
+        kept = self._largest(uniform_like(gains, generator) * changed, self._whole_eps - dropped) & changed
+        # Gumbel's trick: the largest of these are a draw without replacement.
+        chances = gains / (-uniform_like(gains, generator).log()).clamp_min(1e-9) ** _CHANCE
+        return images.where(kept, colours).where(self._best_set(chances.masked_fill(kept, torch.inf)), self.centre)
+
+    def _best_set(self, gains: Tensor) -> Tensor:
+        return self._largest(gains, self._whole_eps)
+
+    def _largest(self, values: Tensor, counts: Tensor) -> Tensor:
+        places = values.flatten(1).topk(self._most, dim=1).indices
+        wanted = torch.arange(self._most, device=values.device) < counts.view(-1, 1)
+        return torch.zeros_like(values, dtype=torch.bool).flatten(1).scatter(1, places, wanted).view_as(values)
+
+    @cached_property
+    def _most(self) -> int:
+        return min(int(self.eps.max()), self.centre[0, 0].numel()) if len(self) else 0
