@@ -237,7 +237,7 @@ def _under_stronger_attacks(rows: pd.DataFrame, clear: pd.DataFrame) -> str:
     """What becomes of a lead under the attacks that do not converge."""
     ahead = clear[(clear["accuracy_difference"] > 0) & (clear["eps"] > 0)]
     is_strong, strong = ahead["attack"].map(converges).astype(bool), rows[rows["attack"].map(converges)]
-    weak = ahead[~is_strong & ahead["norm"].isin(strong["norm"])]
+    weak = ahead[~is_strong & (ahead["attack"] != EIGHT_BIT) & ahead["norm"].isin(strong["norm"])]
     if weak.empty:
         return ""
     top = weak.loc[weak["accuracy_difference"].idxmax()]

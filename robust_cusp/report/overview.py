@@ -105,7 +105,7 @@ def _halving_figure(sweep: Sweep, model: str, doubted: bool) -> KeyFigure:
     label, epsilons = "Change that turns half" if sweep.target else "Change that halves accuracy", sweep.settings.eps
     if (eps := halving_eps(sweep, model)) is not None:
         below = [smaller for smaller in epsilons if 0 < smaller < eps and not doubted]
-        note = f"none found at {format_eps(below[-1])}" if below else "a smaller one may do"
+        note = f"not reached at {format_eps(below[-1])}" if below else "a smaller one may do"
         return KeyFigure(label, f"ε ≤ {format_eps(eps)}", note)
     if (
         doubted

@@ -98,9 +98,7 @@ def eps_axis(axes: Axes, epsilons: Sequence[float], norm: str) -> None:
     if is_geometric(epsilons):
         axes.set_xscale("log")
     ticks = list(epsilons[:: -math.ceil(len(epsilons) / _MOST_TICKS)])
-    axes.set_xticks(
-        ticks, [format_eps(tick) if "/" in format_eps(tick) or tick >= 10 else f"{tick:.2g}" for tick in ticks]
-    )
+    axes.set_xticks(ticks, [format_eps(tick, 3 if tick >= 10 or round(tick, 3) == tick else 2) for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlabel(f"ε ({THREATS[norm].symbol})")
 

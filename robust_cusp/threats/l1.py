@@ -6,7 +6,8 @@ from torch import Tensor
 from robust_cusp.threats.sparse import SparseRegion, uniform_like
 
 _HALVINGS = 14
-_PUSH = 2.0
+# A full step moves the steepest value by this share of epsilon, up to a limit. More would swap the whole change.
+_PUSH, _MOST_PUSH = 0.45, 2.0
 
 
 class L1Ball(SparseRegion):
@@ -43,7 +44,8 @@ class L1Ball(SparseRegion):
 
     def stepped(self, images: Tensor, trail: Tensor, gradient: Tensor, share: float) -> tuple[Tensor, Tensor]:
         """With one projection, since that costs as much as a small network's gradient."""
-        moved = self.moved(images, gradient, self.eps * (_PUSH * share))
+        push = (_PUSH * self.eps).clamp_max(_MOST_PUSH)
+        moved = self.moved(images, gradient, self.eps * push * share)
         return self.project(moved.add_(images - trail, alpha=0.3)), images
 
     def traded(self, images: Tensor, gradient: Tensor, share: float, generator: torch.Generator) -> Tensor:

@@ -30,6 +30,8 @@ class Threat:
     rounds: int = 1
     draws: int = 1
     """For a sparse one: the rounds of restarts that its search needs, and the starts to pick each from."""
+    safety: float = 1.0
+    """Budgets reach so many times further, where one run's gain says little about the next one's."""
     unit: str = "a distance"
     is_whole: bool = False
     """Only whole numbers are sizes."""
@@ -91,7 +93,8 @@ THREATS = {
         "make changes that add up to {eps}, where one value from black to white is 1",
         typical_eps=5.0,
         kind="sparse",
-        rounds=3,
+        rounds=4,
+        safety=3.0,
         unit="the sum of the changes to all values, each from 0 to 1",
         most_for=lambda channels, height, width: channels * height * width,
         title="changes of a limited sum (L1)",

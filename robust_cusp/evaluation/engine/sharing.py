@@ -14,6 +14,7 @@ from robust_cusp.evaluation.engine.planning import Plan
 from robust_cusp.evaluation.saved_images import ImageFolder
 from robust_cusp.runtime.context import Journal, Runtime
 from robust_cusp.runtime.processes import ProcessGroup
+from robust_cusp.threats.registry import DEFAULT_THREAT
 
 # Images and values in a chunk: the work that a killed run loses, and the memory that a run needs.
 _CHUNK_LIMITS = {"cpu": (500, 4_000_000), "mps": (1000, 8_000_000), "cuda": (5000, 64_000_000)}
@@ -31,7 +32,8 @@ def chunk_results(plans: list[Plan], work: str, runtime: Runtime, saved: ImageFo
     waiting = [key for key in chunks if key not in done]
     mine = sum(chunks[key].stop - chunks[key].start for key in waiting[group.rank :: group.size])
     names = ", ".join(plan.subject.name for plan in plans) if len(plans) <= 3 else f"{len(plans)} models"
-    advance = runtime.progress(f"Attacking {names}", mine * sum(plan.cost_per_image for plan in plans))
+    under = "" if (norm := plans[0].settings.norm) == DEFAULT_THREAT else f" under {norm}"
+    advance = runtime.progress(f"Attacking {names}{under}", mine * sum(plan.cost_per_image for plan in plans))
     for first in range(0, len(waiting), group.size):
         own = saved if group.is_main or not saved else ImageFolder.temporary()
         keys = waiting[first + group.rank : first + group.rank + 1]
