@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from itertools import product
 from pathlib import Path
 
@@ -260,6 +261,7 @@ def test_tensors_stay_on_the_device(norm):
         ({"norm": "patch", "eps": "8/255"}, "side of a square"),
         ({"norm": "l1", "eps": 500}, "sum of the changes"),
         ({"norm": "spatial", "eps": "8/255"}, "degrees"),
+        ({"norm": "spatial", "eps": "8/255,10"}, "degrees"),
         ({"norm": "spatial", "eps": 200}, "degrees"),
         ({"norm": "spatial", "eps": 5, "attacks": "pgd"}, "changes pixels"),
         ({"norm": "spatial", "eps": 5, "mask": MASK}, "no --mask"),
@@ -267,6 +269,9 @@ def test_tensors_stay_on_the_device(norm):
         ({"mask": MASK.T}, "is 9x7"),
         ({"mask": 0 * MASK}, "lets nothing change"),
         ({"mask": np.linspace(0, 1, 63).reshape(7, 9)}, "greys"),
+        ({"mask": np.where(MASK, 255, np.eye(7, 9))}, "map of labels"),
+        ({"mask": np.where(MASK, 255, 250)}, "light everywhere"),
+        ({"mask": 2 * MASK - 1}, "negative"),
         ({"mask": MASK, "attacks": "art:pgd"}, "--mask"),
         ({"target": 10}, "from 0 to 9"),
         ({"target": "cat"}, "Unknown target"),
@@ -286,6 +291,8 @@ def test_a_range_of_pixels_is_rounded_and_a_mask_is_read_from_any_picture(tmp_pa
     Image.fromarray(MASK).save(tmp_path / "one-bit.png")
     Image.fromarray(MASK.astype(np.uint8)).save(tmp_path / "zero-and-one.png")
     save_picture(np.stack([MASK, 0 * MASK, 0 * MASK]), tmp_path / "red.png")
+    Image.fromarray(MASK.astype(np.uint16)).save(tmp_path / "16-bit.png")
+    Image.fromarray((MASK[..., None] * [255, 0, 0, 255]).astype(np.uint8)).save(tmp_path / "on-nothing.png")
     np.save(tmp_path / "mask.npy", MASK[..., None])
     for file in sorted(tmp_path.iterdir()):
         result = robust_cusp.sweep(model, tuple(data), "1:4", norm="l0", mask=file, attacks="pgd", steps=1)
@@ -340,6 +347,48 @@ def test_a_suite_counts_the_images_that_survive_every_threat(cli, tmp_path):
     assert re.findall(r"\((L.|patch|spatial)\)", gaps) == ["L0", "patch", "spatial"] and "Under L1" in gaps
     assert cli("report", "run")[0] == 0 and Path("run/report.html").read_text() == page
     assert cli("compare", "run/2-l2", "run/2-l2")[0] == 0 and cli("compare", "run", "run")[0] == 2
+    shutil.rmtree("run/2-l2")
+    assert cli("review", *options, left - 0.001, "--out", "run")[0] == 2
+    shutil.copytree("run/1-linf", "run/2-l2")
+    assert cli("report", "run")[0] == 2
+
+
+def test_a_suites_gates_cannot_be_weakened_unawares(cli, tmp_path):
+    (model, images, labels), options = write_user_files(tmp_path)
+    options += ["--config", "suite.toml"]
+    Path("suite.toml").write_text('[[threats]]\neps = "0.001,0.3"\nmax-undetected = "1@0.001"')
+    assert cli("review", *options)[0] == 0 and cli("review", *options, "--max-undetected", 0.01)[0] == 1
+    assert survives(model, images, labels, 0.3).mean() < 0.1 < survives(model, images, labels, 0.001).mean()
+    assert cli("review", *options, "--fail-under", 0.1)[0] == 1
+    Path("suite.toml").write_text("[[threats]]\neps = 0.01\ntarget = 1")
+    assert cli("review", *options, "--fail-under", 0.1)[0] == 2
+
+
+def test_targeted_runs_are_compared_on_their_true_clean_accuracy(cli, tmp_path):
+    model, images, labels = toy(classes=3)
+    collapsed = torch.nn.Sequential(model, Apply(lambda logits: logits + torch.tensor([100.0, 0, 0])))
+    for name, subject in (("old", model), ("new", collapsed)):
+        options = {"target": 2, "attacks": "pgd", "min_clean_accuracy": 0, "out": tmp_path / name}
+        robust_cusp.sweep(subject, (images, labels), 0.001, **options)
+    assert cli("compare", "old", "new", "--max-drop", 0.05, "--out", "both")[0] == 1
+    clean = pd.read_csv("both/difference.csv").iloc[0]
+    assert clean["new_accuracy"] == pytest.approx((labels[labels != 2] == 0).float().mean().item())
+
+
+def test_a_search_of_poses_that_is_cut_short_cannot_pass():
+    model, *data = toy(count=20)
+    result = robust_cusp.review(model, tuple(data), (5, 30, 90), norm="spatial", access="labels", queries=20)
+    assert result.verdict == "inconclusive" and "poses-left" in doubts(result)
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("l1", 1.0), ("l2", 0.2)])
+def test_images_that_are_not_8_bit_still_get_8_bit_versions(norm, eps):
+    generator = torch.Generator().manual_seed(0)
+    region = threat_named(norm).around(torch.rand(50, *SHAPE, generator=generator), eps)
+    corner = region.extreme(torch.randn(50, *SHAPE, generator=generator))
+    rounded = region.snap(corner)
+    assert region.contains(rounded).all() and torch.equal((rounded * 255).round() / 255, rounded)
+    assert (region.like(corner, eps).distance(rounded) < eps / 3).all()
 
 
 @pytest.mark.parametrize(

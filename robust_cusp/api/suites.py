@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import cast
 
 from robust_cusp.api.runs import publish, started
-from robust_cusp.api.sweeps import run_sweep
+from robust_cusp.api.sweeps import mask_of, run_sweep
 from robust_cusp.config.options import Options
 from robust_cusp.config.suites import threat_requests
 from robust_cusp.evaluation.records import SuiteRecord
 from robust_cusp.evaluation.results import Sweep
+from robust_cusp.evaluation.runs import read_run
 from robust_cusp.evaluation.suites import Suite, overall_gates
 from robust_cusp.evaluation.verdicts import worst_status
 from robust_cusp.report.gates import gate_finding, gate_record
@@ -20,9 +21,13 @@ from robust_cusp.runtime.provenance import provenance
 def run_suite(options: Options, command: str) -> tuple[Suite | None, Path | None]:
     """The result and its folder. Only the main process has them."""
     requests = threat_requests(options)
+    for own in requests.values():  # now, and not after the threats before it
+        mask_of(own)
     with started("review", options, dict, command) as run:
         folder = run.runtime.group.from_main(lambda: run.folder.path if run.folder else None)
         assert folder is not None
+        if run.finished:  # its verdict must not outlive one of its reviews
+            run.runtime.group.from_main(lambda: bool(read_run(folder)))
         # Also when the run is finished, since each review checks that the model is still the same.
         found = [
             run_sweep("review", own.model_copy(update={"out": str(folder / name)}), command)

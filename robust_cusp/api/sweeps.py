@@ -83,12 +83,15 @@ def _from_python(kind: str, model: Models, data: Any, eps: Epsilons, options: di
     return Result(cast(Sweep, found))
 
 
+def mask_of(options: Options) -> Mask | None:
+    named = options.mask if isinstance(options.mask, str) else "the mask"
+    return None if options.mask is None else Mask.of(read_mask(options.mask), named)
+
+
 def run_sweep(kind: str, options: Options, command: str | None = None) -> tuple[Sweep | None, Path | None]:
     """The result and its folder. Only the main process has them."""
     settings, recipe = sweep_settings(options, review=kind == "review"), base_recipe(options, kind)
-    if options.mask is not None:
-        named = options.mask if isinstance(options.mask, str) else "the mask"
-        settings = replace(settings, mask=Mask.of(read_mask(options.mask), named))
+    settings = replace(settings, mask=mask_of(options))
     dataset, seeds = candidates.dataset_of(options), training_seeds(options)
     (scores, score_hashes), (functions, attack_hashes) = map(
         candidates.own_functions, (options.scores, options.attacks)

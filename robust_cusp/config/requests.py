@@ -35,16 +35,19 @@ from robust_cusp.threats.epsilon import parse_eps
 from robust_cusp.threats.registry import DEFAULT_THREAT, THREATS
 
 QUICK_SAMPLES, _HARDENING_SAMPLES = 500, 1000
-_SMALLEST_TURN = 0.25
 _TAKE_A_MODEL = ("failure", "ood", "corruption")
 
 
 def read_request(command: str, given: Mapping[str, Any]) -> Options:
     """The options of a command, checked. Those in its file of options fill in for any not given."""
+    typed = {name: value for name, value in given.items() if value is not None and name != "config"}
     if given.get("config"):
-        typed = {name: value for name, value in given.items() if value is not None and name != "config"}
         given = read_config(Path(given["config"]).expanduser(), command) | typed
     options = Options.read(given, [*options_of(command), "progress"])
+    if options.threats:  # outside their tables, fail_under is another gate
+        overridden = typed.keys() - {"fail_under"}
+        threats = tuple({key: own[key] for key in own if key not in overridden} for own in options.threats)
+        options = options.model_copy(update={"threats": threats})
     if command == "experiment":
         _check_experiment(options)
     elif command == "harden":
@@ -105,10 +108,6 @@ def _check_threat(options: Options, settings: SweepSettings, attacks: tuple[str,
         require_suited(ATTACKS.get(name) or Attack(name, "", is_users=True), settings.norm, has_target, has_mask)
     if has_mask and not settings.follows_gradients:
         raise InputError(f"--norm {settings.norm} moves every pixel, so it takes no --mask. Leave that out.")
-    if not settings.follows_gradients and 0 < max(settings.eps) < _SMALLEST_TURN:
-        raise InputError(
-            f"Under spatial, epsilon is in degrees, and {max(settings.eps):.3g} moves nothing. Give, say, 10."
-        )
     if has_target and settings.fail_under is not None:
         raise InputError(
             "With --target, accuracy is not the question. Give --max-target-rate in place of --fail-under."

@@ -26,4 +26,6 @@ def threat_requests(options: Options) -> dict[str, Options]:
         except InputError as error:
             raise InputError(f"In threat {number}: {error}") from error
         requests[f"{number}-{request.norm or 'linf'}"] = request
+    if options.fail_under is not None and all(request.target is not None for request in requests.values()):
+        raise InputError("Every threat has a target, so accuracy is not the question. Give them max-target-rate.")
     return requests

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from robust_cusp.data.in_memory import as_array
-from robust_cusp.data.limits import MAX_ATTACKED_PIXELS
-from robust_cusp.data.pictures import PictureFiles
+from robust_cusp.data.limits import MAX_ATTACKED_PIXELS, check_attacked_size
+from robust_cusp.data.pictures import opened
+from robust_cusp.data.pixels import as_seen
 from robust_cusp.errors import InputError, first_line
 
 
@@ -18,10 +19,10 @@ def read_mask(given: Any) -> np.ndarray:
     elif not (path := Path(given).expanduser()).is_file():
         raise InputError(f"The mask {given} does not exist. Check the path.")
     elif path.suffix.lower() != ".npy":
-        return PictureFiles.checked([path]).read(np.zeros(1, int))[0]
+        return _picture(path)
     else:
         try:
-            array = np.load(path, mmap_mode="r")
+            array = np.lib.format.open_memmap(path, mode="r")
         except (ValueError, EOFError) as error:
             raise InputError(f"The mask {given} cannot be read ({first_line(error)}). Save it again.") from error
     while array.ndim > 2 and 1 in (array.shape[0], array.shape[-1]):
@@ -29,3 +30,9 @@ def read_mask(given: Any) -> np.ndarray:
     if array.ndim != 2 or array.dtype.kind not in "biuf" or not 0 < array.size <= MAX_ATTACKED_PIXELS:
         raise InputError(f"The mask has shape {array.shape}. Give one number for each pixel: (height, width).")
     return np.array(array)[None]
+
+
+def _picture(path: Path) -> np.ndarray:
+    with opened(path) as picture:
+        check_attacked_size(picture.height, picture.width)
+        return np.atleast_3d(np.asarray(as_seen(picture, grounds=["black"]))).transpose(2, 0, 1)

@@ -50,7 +50,7 @@ class PictureFiles:
         """Read every header now, so that a file that is too large or no picture stops the run at once."""
         modes, deep = set(), []
         for path in paths:
-            with _opened(path) as picture:
+            with opened(path) as picture:
                 modes.add(picture.mode)
                 deep += [path] * _is_deep(picture)
         files = cls(paths, 1 if modes <= GREY_MODES else 3)
@@ -83,7 +83,7 @@ class PictureFiles:
         return images
 
     def _prepared(self, path: File) -> Image.Image:
-        with _opened(path) as file:
+        with opened(path) as file:
             deep = _is_deep(file)
             picture = as_seen(Image.fromarray(self.scale.levels(_deep_values(path)).astype(np.uint8)) if deep else file)
         return replace(self.steps, channels=self.steps.channels or self.channels).apply(picture)
@@ -123,11 +123,11 @@ def _is_deep(picture: Any) -> bool:
 
 
 def _deep_values(path: File) -> np.ndarray:
-    with _opened(path) as picture:
+    with opened(path) as picture:
         values = np.asarray(ImageOps.exif_transpose(picture))
     if values.ndim == 2:
         return values
-    with _opened(path) as picture:
+    with opened(path) as picture:
         others = (_OTHER_BYTE[_raw_mode(tile)] for tile in picture.tile)
         picture.tile = [
             tile._replace(args=(other, *tile.args[1:]) if isinstance(tile.args, tuple) else other)
@@ -137,7 +137,7 @@ def _deep_values(path: File) -> np.ndarray:
 
 
 @contextmanager
-def _opened(path: File) -> Iterator[Any]:
+def opened(path: File) -> Iterator[Any]:
     too_large = InputError(f"{path} has more than {MAX_FILE_PIXELS:,} pixels, the limit for one file. Shrink it.")
     Image.init()
     try:

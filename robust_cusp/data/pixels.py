@@ -73,7 +73,7 @@ def _bits(high: int, origin: str, given: int | None) -> int:
     return given or max(8, needed)
 
 
-def as_seen(picture: Image.Image) -> Image.Image:
+def as_seen(picture: Image.Image, grounds: Iterable[str] = ("white", "black")) -> Image.Image:
     """Upright and opaque, in grey or RGB. Deep pictures keep their values."""
     picture = ImageOps.exif_transpose(picture)
     if picture.mode in DEEP_MODES:
@@ -82,7 +82,7 @@ def as_seen(picture: Image.Image) -> Image.Image:
     if picture.has_transparency_data:
         drawing = picture.convert("RGBA")
         # A viewer shows it on white, unless nothing could be seen there.
-        for ground in ("white", "black"):
+        for ground in grounds:
             picture = Image.alpha_composite(Image.new("RGBA", drawing.size, ground), drawing)
             if np.asarray(picture).min() < 255 or np.asarray(drawing)[..., 3].max() == 0:
                 break

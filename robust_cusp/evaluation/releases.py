@@ -24,12 +24,17 @@ def _breaks(sweep: Sweep, model: str) -> pd.DataFrame:
     return sweep.breaks[sweep.breaks["model"] == model].set_index("index").fillna({"breaking_eps": np.inf})
 
 
+def _withstands(sweep: Sweep, model: str, eps: float) -> np.ndarray:
+    """At 0, being right: with a target, an image can be wrong and yet not broken."""
+    clean = sweep.clean[model]
+    return (_breaks(sweep, model)["breaking_eps"] > eps if eps else clean["prediction"] == clean["label"]).to_numpy()
+
+
 def paired_curve(old: Sweep, old_model: str, new: Sweep, new_model: str) -> pd.DataFrame:
     """Both accuracies and their difference, clean and at each epsilon. The intervals hold for all epsilons together."""
-    before, after = (_breaks(*one)["breaking_eps"].to_numpy() for one in ((old, old_model), (new, new_model)))
     epsilons, rows = [eps for eps in new.settings.eps if eps], []
     for eps in (0.0, *epsilons):
-        was, now = before > eps, after > eps
+        was, now = _withstands(old, old_model, eps), _withstands(new, new_model, eps)
         found = lead([Measure.of(now) - Measure.of(was)], len(epsilons) if eps else 1)
         rows.append(
             {"eps": eps, "n": len(now)}
@@ -106,11 +111,9 @@ class Pair:
         return float(changes.idxmin() if changes.min() < 0 else changes.idxmax())
 
     def classes(self, eps: float) -> pd.DataFrame:
-        old, new = _breaks(self.old, self.old_model), _breaks(self.new, self.model)
-        right = pd.DataFrame(
-            {"old_accuracy": old["breaking_eps"].to_numpy() > eps, "new_accuracy": new["breaking_eps"].to_numpy() > eps}
-        )
-        table = (groups := right.groupby(new["label"].to_numpy())).mean()
+        old, new = _withstands(self.old, self.old_model, eps), _withstands(self.new, self.model, eps)
+        right = pd.DataFrame({"old_accuracy": old, "new_accuracy": new})
+        table = (groups := right.groupby(self.new.clean[self.model]["label"].to_numpy())).mean()
         table.insert(0, "n", groups.size())
         table.insert(0, "class_name", table.index.map(self.new.models[self.model].class_name))
         table = table.assign(eps=eps, difference=table["new_accuracy"] - table["old_accuracy"])

@@ -109,11 +109,13 @@ def _sources(record: RunRecord) -> list[str]:
     """The files from which a run's results are read back."""
     if isinstance(record, StudyRecord | ComparisonRecord):
         return ["gallery.npz", *(f"{name}.csv" for name in record.tables)]
+    if isinstance(record, SuiteRecord):
+        return [f"{name}/run.json" for name in record.threats]
     return ["gallery.npz", "samples.parquet", "probes.npz"] if isinstance(record, SweepRecord) else []
 
 
 def _checksum(path: Path) -> str:
-    if path.suffix in (".csv", ".md", ".html", ".xml"):  # git may change a text file's line ends
+    if path.suffix in (".csv", ".md", ".html", ".xml", ".json"):  # git may change a text file's line ends
         return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -12,8 +12,9 @@ from robust_cusp.evaluation.verdicts import Gate, Verdict, accuracy_doubts, deci
 
 
 def counted_eps(sweep: Sweep) -> float:
-    """The size at which a threat counts toward surviving them all: the largest that a gate holds at, or else of all."""
-    gates = decide(sweep).gates
+    """The size at which a threat counts toward surviving them all: the largest that a gate holds at, or else of all.
+    A detector's gate says nothing of that."""
+    gates = [gate for gate in decide(sweep).gates if gate.name != "max-undetected"]
     named = [gate.eps for gate in gates if gate.is_at_one_eps]
     return max(named) if named and len(named) == len(gates) else sweep.settings.eps[-1]
 

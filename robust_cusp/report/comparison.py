@@ -51,9 +51,8 @@ def comparison_findings(pairs: list[Pair], gates: list[Gate]) -> list[Finding]:
             message = f"{pair.model} was attacked through its {record.access} alone, {limit}."
             found.append(Finding("black-box", "warning", f"{message} An attacker with the weights would do far more."))
         if record.target is not None:
-            message = (
-                f"Accuracy here is the share of images that were not turned into {record.class_name(record.target)}."
-            )
+            name = record.class_name(record.target)
+            message = f"Under attack, accuracy here is the share of images that were not turned into {name}."
             found.append(Finding("target", "warning", message))
     old, new = (run.record.versions["robust-cusp"] for run in (pairs[0].old, pairs[0].new))
     if old != new:

@@ -66,7 +66,7 @@ def suite_brief(suite: Suite) -> Brief:
             KeyFigure("Survive every threat", "≤ " * row["in_doubt"] + percent(row["accuracy"]), note),
             KeyFigure("The worst threat", threat_title(weakest), f"at ε = {format_eps(counted_eps(weakest))}"),
         ]
-    sentences = [f"{len(sweeps)} threats were tried on the same images, one at a time."]
+    sentences = [f"{len(sweeps)} threats were tried on the same images, one at a time."] * (len(sweeps) > 1)
     for status, words in (
         ("fail", "A gate is missed under {}."),
         ("inconclusive", "The attacks may not have worked under {}."),

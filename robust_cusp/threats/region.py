@@ -125,15 +125,18 @@ class Region(ABC):
 
     def _snapped_within(self, images: Tensor, power: int) -> Tensor:
         """For the ball of this norm: each value is rounded toward the centre, then the other way for as many as the
-        budget allows."""
-        shift = (images - self.centre).flatten(1) * 255
+        budget allows. A centre that is not 8-bit pays for its own rounding first."""
+        centre, budget = self.centre.flatten(1) * 255, (self.eps[:, None] * 255) ** power
+        rounding = torch.nn.functional.hardshrink(centre.round() - centre, 1e-3)
+        left = 1 - (rounding.abs() ** power).sum(dim=1, keepdim=True) / budget.clamp_min(1e-12)
+        shift = (images - self.centre).flatten(1) * 255 * left.clamp_min(0) ** (1 / power) - rounding
         inward = (shift + 1e-3 * shift.sign()).trunc()
         order = (shift - inward).abs().argsort(dim=1, descending=True, stable=True)
-        spent = inward.abs() ** power
-        cost = ((inward.abs() + 1) ** power - spent).gather(1, order).cumsum(dim=1)
-        affordable = cost <= ((self.eps * 255) ** power - spent.sum(dim=1))[:, None]
+        spent = (inward + rounding).abs() ** power
+        cost = ((inward + shift.sign() + rounding).abs() ** power - spent).gather(1, order).cumsum(dim=1)
+        affordable = cost <= budget - spent.sum(dim=1, keepdim=True)
         outward = torch.zeros_like(affordable).scatter(1, order, affordable) & ((shift - inward).abs() > 1e-3)
-        return self._from_levels(self.centre * 255 + (inward + outward * shift.sign()).view_as(images))
+        return self._from_levels((centre.round() + inward + outward * shift.sign()).view_as(images))
 
     def square_start(self, generator: torch.Generator) -> Tensor:
         """Vertical stripes."""

@@ -23,6 +23,7 @@ class Threat:
     allows: str
     """What an attacker may do, with places for `eps`, for the same in `levels` of 255, and for a `shift`."""
     typical_eps: float = 1.0
+    smallest_eps: float = 0.0
     largest_eps: float = math.inf
     too_large: str = "is larger than this threat allows"
     kind: Literal["dense", "sparse", "poses"] = "dense"
@@ -30,8 +31,8 @@ class Threat:
     rounds: int = 1
     draws: int = 1
     """For a sparse one: the rounds of restarts that its search needs, and the starts to pick each from."""
-    safety: float = 1.0
-    """Budgets reach so many times further, where one run's gain says little about the next one's."""
+    shrinks: bool = False
+    """Its restarts may begin with a larger change. A square cannot shrink and keep what it found."""
     unit: str = "a distance"
     is_whole: bool = False
     """Only whole numbers are sizes."""
@@ -55,6 +56,11 @@ class Threat:
         for eps in epsilons:
             if eps > self.largest_eps:
                 raise InputError(f"{option} {eps:g} {self.too_large.format(eps=eps)}.")
+            if 0 < eps < self.smallest_eps:
+                raise InputError(
+                    f"{option} {eps:.3g} changes nothing. Under {self.symbol}, epsilon is {self.unit}: give at least "
+                    f"{self.smallest_eps:g}."
+                )
             if self.is_whole and eps % 1:
                 raise InputError(f"{option} {eps:g} is no whole number. Under {self.symbol}, epsilon is {self.unit}.")
             if shape and eps > (most := self.most_for(*shape)):
@@ -94,7 +100,7 @@ THREATS = {
         typical_eps=5.0,
         kind="sparse",
         rounds=4,
-        safety=3.0,
+        shrinks=True,
         unit="the sum of the changes to all values, each from 0 to 1",
         most_for=lambda channels, height, width: channels * height * width,
         title="changes of a limited sum (L1)",
@@ -105,6 +111,7 @@ THREATS = {
         "give any colour to {eps} pixel{s}",
         typical_eps=4.0,
         kind="sparse",
+        shrinks=True,
         unit="a number of pixel positions",
         is_whole=True,
         most_for=lambda channels, height, width: height * width,
@@ -128,6 +135,7 @@ THREATS = {
         "robust_cusp.threats.spatial:Poses",
         "turn the image by up to {eps} degree{s} and shift it by up to {shift:.3g}% of each side, with black corners",
         typical_eps=10.0,
+        smallest_eps=0.1,
         largest_eps=180.0,
         too_large="is more than half a turn: under spatial, epsilon is in degrees, up to 180",
         kind="poses",

@@ -46,6 +46,7 @@ KINDS = {
         "The search had something to follow",
         advice="Give more --queries, images of several classes, and scores that are not rounded.",
     ),
+    "poses-left": Kind("The search of poses ended", advice="Give more --queries: 2,000 is usually enough."),
     "finer-poses-win": Kind("The grid of poses is fine enough", advice="Give --effort thorough."),
     "backward-error": Kind(
         "The backward pass raises no error",

@@ -1,6 +1,7 @@
 """The ways to break an image. Each is given pairs of a row and a rival class, and yields candidates for them."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import cycle, islice
 
 import torch
@@ -24,6 +25,7 @@ _MOST_ROUNDS, _FASTER = 9, 1.1
 _SMOOTHED_STEPS = 12
 _REDRAWN_SHARES = (0.8, 0.5, 0.5, 0.3, 0.3)
 _WIDE, _SPARSE_STEP = 0.5, 1.0
+_ROOMS = (5.0, 3.0, 1.6)
 _TRADE_SOFTNESS, _TRADED_SHARES = (0.3, 0.1, 0.8), (0.3, 0.15, 0.0, 0.0, 0.0, 0.0)
 
 
@@ -89,6 +91,17 @@ def restarts(frontier: Frontier, rows: Tensor, rivals: Tensor, count: int, steps
         for _draw in range(draws if draws > 1 else 0):
             best.keep_better(start := region.traded(region.centre, gradient, 1.0, frontier.generator), objective(start))
         yield annealed(objective, best.images, region, steps, _SPARSE_STEP, (_WIDE, 0.02)).images
+
+
+def shrinking(frontier: Frontier, rows: Tensor, rivals: Tensor) -> Attempts:
+    """From a random point of a larger region, which shrinks as it climbs (Croce and Hein, "Mind the Box"). The nearly
+    sharp gradient leads elsewhere each time, where a smoothed one keeps finding the same pixels."""
+    labels, region = frontier.labels[rows], frontier.region(rows)
+    endless, point = margin(replace(frontier.fast, noise=torch.inf), labels, rivals), region.start(frontier.generator)
+    for room in _ROOMS:
+        wider = region.like(region.centre, room * region.eps)
+        point = annealed(endless, wider.project(point), wider, 8, 0.6, (0.03, 0.03)).images
+    yield annealed(margin(frontier.fast, labels, rivals), region.project(point), region, 16, 0.4, (0.02, 0.005)).images
 
 
 def trades(frontier: Frontier, rows: Tensor, rivals: Tensor, rounds: int) -> Attempts:

@@ -42,12 +42,11 @@ class Stage:
 
 @dataclass(frozen=True)
 class _Stages:
-    """Makes stages whose budgets suit the effort, the model, the number of images and the threat."""
+    """Makes stages whose budgets suit the effort, the model and the number of images."""
 
     effort: str
     diagnosis: Diagnosis
     images: float
-    threat: Threat
 
     def budgeted(
         self, name: str, attempt: Attempt, share: float, rivals: int | None = None, in_doubt: float = 0
@@ -57,8 +56,7 @@ class _Stages:
         # rounding.
         wariness, least_reach = (2.5, 0.25) if self.diagnosis.exact.repair else (1, 0.0)
         # Without a gradient, the gains are rarer and less even.
-        scale = _PROBES[self.effort] * self.images
-        safety = _SAFETY[self.effort] * (self.threat.safety if rivals else 2)
+        scale, safety = _PROBES[self.effort] * self.images, _SAFETY[self.effort] * (1 if rivals else 2)
         wider = Budget(math.ceil(scale * (in_doubt or 3 * share)), max(safety, _SAFETY_IN_DOUBT))
         usual = Budget(math.ceil(scale * share * wariness), safety, reach=least_reach if rivals else 0.0)
         return Stage(name, attempt, usual, wider, rivals)
@@ -98,8 +96,8 @@ class _Stages:
 
 
 def stages(effort: str, diagnosis: Diagnosis, images: float, threat: Threat) -> list[Stage]:
-    make = _Stages(effort, diagnosis, images, threat)
-    return make.openers() + (_sparse(make) if threat.kind == "sparse" else _dense(make))
+    make = _Stages(effort, diagnosis, images)
+    return make.openers() + (_sparse(make, threat) if threat.kind == "sparse" else _dense(make))
 
 
 def _dense(make: _Stages) -> list[Stage]:
@@ -139,9 +137,8 @@ def _dense(make: _Stages) -> list[Stage]:
     ]
 
 
-def _sparse(make: _Stages) -> list[Stage]:
+def _sparse(make: _Stages, threat: Threat) -> list[Stage]:
     """Which pixels to take is a lottery, so many short runs pay better than a few long ones."""
-    threat = make.threat
     rounds = {"quick": 1, "standard": threat.rounds, "thorough": 3 * threat.rounds + 3}[make.effort]
 
     def restarts(count: int, steps: int, share: float, rivals: int) -> Stage:
@@ -154,6 +151,7 @@ def _sparse(make: _Stages) -> list[Stage]:
     def one_round() -> list[Stage]:
         return [
             restarts(3, 8, 0.1, rivals=3),
+            *[make.budgeted("restarts", attempts.shrinking, 0.25, rivals=2)] * (3 * threat.shrinks),
             make.polish(20, 0.5, (0.1, 0.01), 0.1),
             trades(12 // threat.rounds, 0.1),
             *[make.budgeted("restarts", attempts.hops, 0.05, rivals=1)] * (rounds > 1),

@@ -66,13 +66,14 @@ def sweep_checks(plan: Plan, result: ChunkResult) -> Iterator[Check]:
 
 def _from_outside(plan: Plan, counts: Counter[str]) -> Iterator[Check]:
     model = plan.subject.model
-    seen = f"It gives only {model.access}, and nothing says that an attacker could not have more."
     if plan.settings.follows_gradients:
+        seen = f"It gives only {model.access}, and nothing says that an attacker could not have more."
         yield Check("undeclared-access", None if plan.settings.access else seen)
         seen = f"For {counts['no-start']:,} surviving images, no change that was tried gave the search a lead."
         yield Check("no-start", seen if is_notable(counts["no-start"], counts["right"]) else None)
     else:  # the weights would add nothing to a search that has ended
-        yield Check("undeclared-access", seen if counts["unfinished"] and not plan.settings.access else None)
+        seen = "The queries ran out before every pose was tried, perhaps before the smaller sizes had any."
+        yield Check("poses-left", seen if counts["unfinished"] else None)
         late, right = counts["finer-poses-win"], counts["right"]
         seen = f"Random poses broke {late:,} of {right:,} images that the grid and the climbs had not."
         yield Check("finer-poses-win", seen if late > max(2, _MANY_LATE * right) else None)
