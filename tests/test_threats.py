@@ -160,6 +160,20 @@ def test_a_black_box_is_attacked_nearly_as_well_and_within_its_queries(norm, acc
     assert found.sum() < right(result, "clean", 0).sum()
 
 
+@pytest.mark.parametrize("norm", ["l0", "patch"])
+def test_at_thorough_effort_no_single_pixel_is_missed(norm):
+    model, images, labels = linear(3, 6, (3, 20, 20))
+
+    def with_a_back_door(batch):
+        is_open = (batch[:, :, 17, 5] == torch.tensor([1.0, 0, 1])).all(dim=1, keepdim=True)
+        return (1e-3 * model(batch) + torch.tensor([5.0, 0, 0])) * (1 - 2 * is_open.float())
+
+    data = (images * 0.8 + 0.1, 0 * labels)
+    options = {"norm": norm, "attacks": "worst-case", "effort": "thorough"}
+    result = robust_cusp.sweep(Apply(with_a_back_door), data, 1, **options)
+    assert right(result, "clean", 0).all() and not right(result, "worst-case", 1).any()
+
+
 def test_scores_that_never_move_leave_a_sparse_search_in_doubt():
     model, images, labels = toy(count=20)
     rounded = lambda batch: (100 * model(torch.from_numpy(batch))).softmax(dim=1).round(decimals=2).detach().numpy()  # noqa: E731

@@ -111,6 +111,7 @@ THREATS = {
         "give any colour to {eps} pixel{s}",
         typical_eps=4.0,
         kind="sparse",
+        draws=6,
         shrinks=True,
         unit="a number of pixel positions",
         is_whole=True,

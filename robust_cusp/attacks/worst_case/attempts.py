@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ _MOST_ROUNDS, _FASTER = 9, 1.1
 _SMOOTHED_STEPS = 12
 _REDRAWN_SHARES = (0.8, 0.5, 0.5, 0.3, 0.3)
 _WIDE, _SPARSE_STEP = 0.5, 1.0
+_MOST_SINGLE_CHANGES = 8 * 64 * 64
 _ROOMS = (5.0, 3.0, 1.6)
 _TRADE_SOFTNESS, _TRADED_SHARES = (0.3, 0.1, 0.8), (0.3, 0.15, 0.0, 0.0, 0.0, 0.0)
 
@@ -118,6 +119,21 @@ def trades(frontier: Frontier, rows: Tensor, rivals: Tensor, rounds: int) -> Att
             found.keep_better(proposal, own(proposal), places)
         if not len(places := places[~found.success[places]]):
             break
+    yield found.images
+
+
+def every_pixel(frontier: Frontier, rows: Tensor, _: Tensor) -> Attempts:
+    """Where one pixel of a small image may change: each position, in each corner of the colour cube."""
+    region, found = frontier.region(rows), Found.nothing(frontier.point[rows])
+    places, (channels, height, width) = (region.eps == 1).nonzero()[:, 0], region.centre.shape[1:]
+    if not len(places) or 2**channels * height * width > _MOST_SINGLE_CHANGES:
+        return
+    objective, region = margin(frontier.view, frontier.labels[rows[places]]), region[places]
+    colours = region.centre.new_tensor(list(product((0, 1), repeat=channels)))
+    for colour, down, across in product(colours, range(height), range(width)):
+        images = region.centre.clone()
+        images[:, :, down, across] = colour
+        found.keep_better(images := region.within_mask(images), objective(images), places)
     yield found.images
 
 

@@ -166,6 +166,7 @@ def _sparse(make: _Stages, threat: Threat) -> list[Stage]:
         make.polish(40, 0.1, (0.03, 0.001), 0.04),
         make.square(300, 200, 0.05, 0, patience=100),
         make.square(1000 * rounds, 0, 0, 0.1),
+        *[Stage("every-pixel", attempts.every_pixel)] * (make.effort == "thorough" and threat.is_whole),
     ]
 
 
