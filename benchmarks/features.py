@@ -39,6 +39,7 @@ def sweeps(options: argparse.Namespace, scratch: Path) -> dict[str, tuple[str, d
         "samples": 100,
     }
     photos = {"data": options.photos, "eps": "0.5/255,4/255"}
+    resnet = photos | {"model": "timm:resnet18.a1_in1k"}
     return {
         "Review of a small CNN, 100 images, 8 epsilons": ("review", small),
         "The same, 1,000 images": ("review", small | {"samples": 1000}),
@@ -49,7 +50,9 @@ def sweeps(options: argparse.Namespace, scratch: Path) -> dict[str, tuple[str, d
             "attack",
             {"model": f"{__file__}:linear", "data": scratch / "files", "attacks": "fgsm", "eps": 0.1} | ANY_ACCURACY,
         ),
-        "Review of ResNet-18, photos": ("review", photos | {"model": "timm:resnet18.a1_in1k"}),
+        "Review of ResNet-18, photos": ("review", resnet),
+        "The same, with a target": ("review", resnet | {"target": "toaster", "eps": "0.5/255,1/255,4/255"}),
+        "The same, with a patch": ("review", resnet | {"norm": "patch", "eps": "8,16,24"}),
         "Review of ViT-B/16, 4 photos": ("review", photos | {"model": "hf:google/vit-base-patch16-224", "samples": 4}),
     }
 

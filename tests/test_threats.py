@@ -190,6 +190,19 @@ def test_masked_gradients_cannot_pass(norm):
     assert result.verdict == "inconclusive"
 
 
+def test_a_sound_model_of_large_images_is_not_doubted_for_its_curvature():
+    noise = torch.randn(5, 3, 96, 96, generator=torch.Generator().manual_seed(0))
+    weights = noise[0].sign() * 0.046
+
+    def saturating(batch):
+        lead = ((batch - 0.5) * weights).sum(dim=(1, 2, 3)).tanh() - 0.9
+        return torch.stack([-lead, lead], dim=1)
+
+    data = (0.5 + 0.01 * noise[1:], torch.zeros(4, dtype=torch.long))
+    result = robust_cusp.sweep(Apply(saturating), data, 1, norm="patch", attacks="worst-case", effort="quick")
+    assert right(result, "worst-case", 1).all() and result.verdict == "pass"
+
+
 def pose_of(degrees, across, down):
     return lambda images: turned(
         images, degrees, [across * SHAPE[2], down * SHAPE[1]], 1, [0], InterpolationMode.BILINEAR

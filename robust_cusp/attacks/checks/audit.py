@@ -24,6 +24,7 @@ _TELLING_GAIN = 0.25
 """Another search beats the gradient if it adds this share to the margin that the gradient removed."""
 _FAR_PAST = 0.5
 """The share of a repaired view's rise that may lie past its own decision boundary."""
+_SMALL_IMAGE = 28 * 28
 _TESTED_RIVALS = 9
 _SOFTNESS = 0.4
 
@@ -36,6 +37,8 @@ def audit(
     Only a `converged` attack's survivors need a gradient that holds for long steps: those of one step may have
     survived because the step was far too long.
     """
+    # Where the threat sets no step, that of small images would go far past where a sound network is linear.
+    shrink = 1 if region.local is region else min(1, (_SMALL_IMAGE / region.centre[0].numel()) ** 0.5)
     region = region.local
     near_clean = torch.lerp(region.centre, region.start(generator), 0.5)
     real, view = view.unaligned(), view.as_differentiated()
@@ -47,7 +50,7 @@ def audit(
     wrong = wrong_gradients(at_clean, near_clean, generator) | wrong_gradients(at_closest, closest, generator)
     failures = {"wrong-gradients": wrong, "hidden-classes": _hidden_classes(view, region, labels, generator)}
     if converged:
-        step, inside = _STEP_SHARE * region.eps, torch.lerp(closest, near_clean, 0.5)
+        step, inside = _STEP_SHARE * shrink * region.eps, torch.lerp(closest, near_clean, 0.5)
         share = torch.fmax(
             *(delivered_share(at_closest, points, region, step, None) for points in (near_clean, inside))
         )
