@@ -8,6 +8,7 @@ import pytest
 from robust_cusp.attacks.libraries import LibraryAttack
 from robust_cusp.attacks.registry import ATTACKS
 from robust_cusp.config.requests import read_request, sweep_settings
+from robust_cusp.config.suites import threat_requests
 from robust_cusp.threats.epsilon import parse_eps
 
 
@@ -87,8 +88,10 @@ def test_a_config_file_saved_on_windows_is_read_and_the_command_line_wins(tmp_pa
     "suite", sorted((Path(__file__).parents[1] / "attacks").glob("*.toml")), ids=lambda path: path.name
 )
 def test_the_shipped_suites_are_valid(suite):
-
-    settings = sweep_settings(read_request("attack", {"config": str(suite)}), review=False)
-    for name in (name for name in settings.attacks if ATTACKS[name].is_library):
-        LibraryAttack(name, 1, settings.attack_settings.get(name, {}))
-    assert settings.eps and settings.attacks
+    is_review = "[[threats]]" in suite.read_text()
+    request = read_request("review" if is_review else "attack", {"config": str(suite), "model": "net.py:build"})
+    for own in threat_requests(request).values() if is_review else [request]:
+        settings = sweep_settings(own, review=is_review)
+        for name in (name for name in settings.attacks if ATTACKS[name].is_library):
+            LibraryAttack(name, 1, settings.attack_settings.get(name, {}))
+        assert settings.eps and settings.attacks

@@ -19,6 +19,7 @@ from robust_cusp.attacks.gradient.apgd import apgd
 from robust_cusp.attacks.gradient.linear import linear_optima
 from robust_cusp.attacks.gradient.pgd import pgd
 from robust_cusp.attacks.objectives import leads, margin, top_rivals
+from robust_cusp.attacks.poses import PoseSearch
 from robust_cusp.data.sources import load_dataset
 from robust_cusp.evaluation.engine import chunk
 from robust_cusp.models.model import Model
@@ -122,7 +123,7 @@ def test_scores_in_numpy_or_float64_or_with_their_own_weights_work(device):
         np.testing.assert_allclose(rows[name][:20], model(images).detach().sum(dim=1), atol=1e-4)
 
 
-@pytest.mark.parametrize("threat", THREATS)
+@pytest.mark.parametrize("threat", [name for name, threat in THREATS.items() if threat.kind != "poses"])
 @pytest.mark.parametrize(
     ("attack", "waits"),
     [
@@ -140,6 +141,18 @@ def test_attacks_seldom_wait_for_the_device(threat, attack, waits):
         region, gpu.waits = THREATS[threat].around(there[0], 0.01), 0
         attack(margin(view, there[1]), region)
     assert (gpu.errors, gpu.waits) == ([], waits)
+
+
+def test_a_search_of_poses_never_waits_for_the_device():
+    model, images, _ = linear(count=10)
+    with pretend_gpu("cuda:0") as gpu:
+        model, rows = model.to(gpu.device), torch.arange(10, device=gpu.device)
+        region = THREATS["spatial"].around(images.to(gpu.device), 10)
+        search, gpu.waits = PoseSearch(10, "standard", torch.Generator(gpu.device), gpu.device), 0
+        for _ in range(20):
+            poses, seen = search.proposed(rows, region)
+            search.learn(rows, poses, model(seen)[:, 0].detach())
+    assert (gpu.errors, gpu.waits, search.round.tolist()) == ([], 0, [20] * 10)
 
 
 def test_a_chunk_that_does_not_fit_is_done_in_halves(monkeypatch):
@@ -198,7 +211,7 @@ def test_large_images_are_still_attacked_in_batches():
 def test_each_process_touches_its_own_gpu_alone_and_waits_for_none_after_an_error(monkeypatch, fails):
     for name, value in {"WORLD_SIZE": "4", "LOCAL_RANK": "3", "TORCHELASTIC_RUN_ID": "run"}.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(processes, "distributed", distributed := mock.Mock())
+    monkeypatch.setattr(processes, "distributed", distributed := mock.Mock(is_initialized=lambda: False))
     with (
         pretend_gpu("cuda:3"),
         mock.patch("torch.cuda.set_device"),

@@ -419,9 +419,16 @@ def test_images_that_are_not_8_bit_still_get_8_bit_versions(norm, eps):
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [("size = 3", "In threat 3: Unknown key"), ("[[threats]]", "In threat 4: --eps")]
+    ("change", "cause"),
+    [
+        ("size = 3", "In threat 3: Unknown key"),
+        ("[[threats]]", "In threat 4: --eps"),
+        ('[[threats]]\nnorm = "patch"\neps = 99', "side of a square"),
+        ('[[threats]]\neps = 0.1\nmask = "small.npy"', "small.npy is 2x2"),
+    ],
 )
 def test_a_faulty_suite_is_refused_before_any_of_it_runs(cli, tmp_path, change, cause):
     Path("suite.toml").write_text(SUITE + change)
+    np.save("small.npy", np.eye(2))
     status, printed = cli("review", *write_user_files(tmp_path)[1], "--config", "suite.toml")
     assert status == 2 and cause in printed and not Path("reports").exists()

@@ -1,13 +1,17 @@
 """One review of several threats. Each is a whole review in a folder of its own."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
+from robust_cusp.api import candidates
 from robust_cusp.api.runs import publish, started
 from robust_cusp.api.sweeps import mask_of, run_sweep
 from robust_cusp.config.options import Options
+from robust_cusp.config.requests import sweep_settings
 from robust_cusp.config.suites import threat_requests
+from robust_cusp.data.pictures import preprocessed
 from robust_cusp.evaluation.records import SuiteRecord
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.evaluation.runs import read_run
@@ -21,8 +25,7 @@ from robust_cusp.runtime.provenance import provenance
 def run_suite(options: Options, command: str) -> tuple[Suite | None, Path | None]:
     """The result and its folder. Only the main process has them."""
     requests = threat_requests(options)
-    for own in requests.values():  # now, and not after the threats before it
-        mask_of(own)
+    _require_fit(options, requests.values())
     with started("review", options, dict, command) as run:
         folder = run.runtime.group.from_main(lambda: run.folder.path if run.folder else None)
         assert folder is not None
@@ -65,3 +68,13 @@ def run_suite(options: Options, command: str) -> tuple[Suite | None, Path | None
         if not run.finished:
             publish(Suite(record, sweeps), run.folder)
         return Suite(record, sweeps), folder
+
+
+def _require_fit(options: Options, requests: Iterable[Options]) -> None:
+    """Now, so that a mistake in the last threat does not cost the time of all before it."""
+    threats = [replace(sweep_settings(own, review=True), mask=mask_of(own)) for own in requests]
+    images = candidates.dataset_of(options).test
+    for model in candidates.load_models(options):
+        channels, *size = preprocessed(images, model.preprocessing)[0].shape
+        for settings in threats:
+            settings.require_fit((max(channels, 3), *size), model.name)  # grey may yet be converted

@@ -21,7 +21,7 @@ from robust_cusp.attacks.registry import ATTACKS, REPLAY
 from robust_cusp.attacks.replay import replay_attack
 from robust_cusp.config.options import Options
 from robust_cusp.config.requests import base_recipe, read_request, sweep_settings, training_seeds
-from robust_cusp.data.mask_files import read_mask
+from robust_cusp.data.masks import read_mask
 from robust_cusp.data.partition import partition
 from robust_cusp.data.pictures import preprocessed
 from robust_cusp.data.split import Split
@@ -84,8 +84,10 @@ def _from_python(kind: str, model: Models, data: Any, eps: Epsilons, options: di
 
 
 def mask_of(options: Options) -> Mask | None:
-    named = options.mask if isinstance(options.mask, str) else "the mask"
-    return None if options.mask is None else Mask.of(read_mask(options.mask), named)
+    if options.mask is None:
+        return None
+    pixels, source = read_mask(options.mask), options.mask if isinstance(options.mask, str) else "the mask"
+    return Mask(source, pixels.shape[0], pixels.shape[1], np.packbits(pixels).tobytes().hex())
 
 
 def run_sweep(kind: str, options: Options, command: str | None = None) -> tuple[Sweep | None, Path | None]:

@@ -20,7 +20,7 @@ from robust_cusp.attacks.task import Task
 from robust_cusp.config.options import Options
 from robust_cusp.data.arrays import as_labels
 from robust_cusp.data.in_memory import as_array
-from robust_cusp.data.mask_files import read_mask
+from robust_cusp.data.masks import read_mask
 from robust_cusp.data.pixels import ROUNDING_DUST
 from robust_cusp.errors import InputError, unknown_name
 from robust_cusp.evaluation.metrics import alarm_threshold
@@ -36,7 +36,6 @@ from robust_cusp.runtime.devices import private_randomness, true_float32, uncomp
 from robust_cusp.scores.direct import direct_scores
 from robust_cusp.scores.own import own_score
 from robust_cusp.threats.epsilon import parse_eps, parse_number
-from robust_cusp.threats.masks import Mask
 from robust_cusp.threats.region import Region
 from robust_cusp.threats.registry import DEFAULT_THREAT, THREATS, threat_named
 
@@ -144,7 +143,7 @@ def _target(given: str) -> int:
 def _mask(given: Any, pixels: Tensor, threat: str) -> Tensor | None:
     if given is None:
         return None
-    mask = Mask.of(read_mask(given), "that was given").pixels
+    mask = read_mask(given)
     if mask.shape != pixels.shape[2:] or THREATS[threat].kind == "poses":
         raise InputError(
             f"A mask needs the images' shape, {tuple(pixels.shape[2:])}, and a threat that changes pixels."

@@ -158,9 +158,7 @@ def _conditions(sweep: Sweep, model: str) -> dict[str, Any]:
         "the images' shape": "x".join(map(str, record.image_shape)),
         "the norm": settings.norm,
         "the target": "none" if record.target is None else record.class_name(record.target),
-        "the mask": f"{settings.mask.pixels.sum()} pixels, {digest_of(settings.mask.bits)[:8]}"
-        if settings.mask
-        else "none",
+        "the mask": f"{settings.mask.count} pixels, {digest_of(settings.mask.bits)[:8]}" if settings.mask else "none",
         "the epsilons": ", ".join(format_eps(eps, digits=6) for eps in settings.eps if eps),
         "the attacker's access": record.access,
         "the limit on queries": settings.query_limit if record.queries else settings.queries,

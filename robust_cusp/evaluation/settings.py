@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from robust_cusp.attacks.registry import DEFAULT_QUERIES, DEFAULT_STEPS, Attack
+from robust_cusp.errors import InputError
 from robust_cusp.models.answers import ACCESSES, Access
 from robust_cusp.threats.masks import Mask
 from robust_cusp.threats.registry import DEFAULT_THREAT, THREATS
@@ -51,6 +52,15 @@ class SweepSettings:
     @property
     def query_limit(self) -> int:
         return self.queries or DEFAULT_QUERIES
+
+    def require_fit(self, shape: tuple[int, ...], model: str) -> None:
+        """Of the sizes and the mask to the images that a model takes."""
+        THREATS[self.norm].check(self.eps, shape=shape)
+        if (mask := self.mask) and (mask.height, mask.width) != shape[1:]:
+            raise InputError(
+                f"The mask {mask.source} is {mask.height}x{mask.width}, but {model} takes images of "
+                f"{shape[1]}x{shape[2]}, after any resizing. Draw it at that size."
+            )
 
     def access_to(self, most: Access) -> Access:
         return max(most, self.access or most, key=ACCESSES.index)

@@ -154,7 +154,8 @@ def _detection(sweep: Sweep, outcome: Outcome) -> Iterator[Finding]:
             f"{verdict.model}: {verdict.score} {_ANSWERS[verdict.answer]} as an attack detector against an attacker "
             f"who knows of it. {detector_reason(verdict, sweep.norm)} At least "
             f"{percent(worst['undetected_error'])} of all images "
-            f"({interval(worst, 'undetected_error')}) end up wrong with no alarm."
+            f"({interval(worst, 'undetected_error')}) end up wrong with no alarm at "
+            f"{eps_text(sweep.norm, worst['eps'])}."
         )
         naive = alarms[
             (alarms["model"] == verdict.model) & (alarms["score"] == verdict.score) & (alarms["attack"] == "fgsm")

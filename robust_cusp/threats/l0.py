@@ -1,6 +1,7 @@
 """Up to epsilon pixel positions may change, each with all its channels, to any colour."""
 
-from functools import cached_property
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,7 +13,16 @@ _CHANCE = 0.6
 """How far a trade strays from the largest gains."""
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class L0Ball(PixelRegion):
+    most: int
+    """No image may change more pixels. Subsets inherit it, since reading it from a GPU is a wait."""
+
+    @classmethod
+    def around(cls, centre: Tensor, eps: Tensor | float, **more: Any) -> Self:
+        most = int(torch.as_tensor(eps).max()) if len(centre) else 0
+        return super().around(centre, eps, most=min(most, centre.shape[2] * centre.shape[3]), **more)
+
     def distance(self, images: Tensor) -> Tensor:
         return self.changed(images).sum(dim=(1, 2, 3)).to(images.dtype)
 
@@ -35,10 +45,6 @@ class L0Ball(PixelRegion):
         return self._largest(gains, self._whole_eps)
 
     def _largest(self, values: Tensor, counts: Tensor) -> Tensor:
-        places = values.flatten(1).topk(self._most, dim=1).indices
-        wanted = torch.arange(self._most, device=values.device) < counts.view(-1, 1)
+        places = values.flatten(1).topk(self.most, dim=1).indices
+        wanted = torch.arange(self.most, device=values.device) < counts.view(-1, 1)
         return torch.zeros_like(values, dtype=torch.bool).flatten(1).scatter(1, places, wanted).view_as(values)
-
-    @cached_property
-    def _most(self) -> int:
-        return min(int(self.eps.max()), self.centre[0, 0].numel()) if len(self) else 0

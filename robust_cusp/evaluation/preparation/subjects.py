@@ -37,6 +37,7 @@ from robust_cusp.runtime.context import Runtime
 from robust_cusp.scores.catalogue import Catalogue
 from robust_cusp.scores.direct import direct_scores
 from robust_cusp.scores.own import own_score
+from robust_cusp.threats.masks import Mask
 from robust_cusp.threats.registry import THREATS, Threat, threat_named
 from robust_cusp.training.confidence import plain_confidence
 
@@ -213,23 +214,22 @@ def prepare(
         surrogates=[one.source for one in candidate.surrogates],
     )
     of_target = None if target is None else whole[whole.labels == target][:_MOST_OF_TARGET]
-    mask = torch.from_numpy(settings.mask.pixels).to(device) if settings.mask else None
+    mask = _pixels_of(settings.mask).to(device) if settings.mask else None
     return Subject(
         loaded.name, model, split, scores, predictions, clean_scores, thresholds, floors, record, of_target, mask
     )
 
 
+def _pixels_of(mask: Mask) -> Tensor:
+    flat = np.unpackbits(np.frombuffer(bytes.fromhex(mask.bits), np.uint8), count=mask.height * mask.width)
+    return torch.from_numpy(flat).view(mask.height, mask.width).bool()
+
+
 def _require_suited_threat(
     settings: SweepSettings, model: Model, shape: tuple[int, ...], target: int | None, name: str
 ) -> None:
-    threat, mask = THREATS[settings.norm], settings.mask
-    threat.check(settings.eps, shape=shape)
-    if mask and (mask.height, mask.width) != shape[1:]:
-        raise InputError(
-            f"The mask {mask.source} is {mask.height}x{mask.width}, but {name} takes images of {shape[1]}x{shape[2]}, "
-            "after any resizing. Draw it at that size."
-        )
-    if threat.kind == "sparse" and model.access == "labels":
+    settings.require_fit(shape, name)
+    if THREATS[settings.norm].kind == "sparse" and model.access == "labels":
         raise InputError(f"Under --norm {settings.norm} the search needs scores, and {name} gives only labels.")
     if target is not None and model.absent is not None and model.absent[target]:
         raise InputError(f"{name} has switched the class {settings.target} off, so nothing can be turned into it.")

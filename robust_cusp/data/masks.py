@@ -11,8 +11,20 @@ from robust_cusp.data.pictures import opened
 from robust_cusp.data.pixels import as_seen
 from robust_cusp.errors import InputError, first_line
 
+_MOST_GREY, _FEW_LEVELS = 0.2, 8
+
 
 def read_mask(given: Any) -> np.ndarray:
+    """True at the light pixels, which may change: (height, width)."""
+    values = _values(given)
+    light = values.astype(float).max(axis=0)
+    if cause := _fault(light, is_plain=values.min() == values.max()):
+        named = f"The mask {given}" if isinstance(given, str) else "The mask"
+        raise InputError(f"{named} {cause}. Make the pixels that may change white, and the rest black.")
+    return light >= light.max() / 2
+
+
+def _values(given: Any) -> np.ndarray:
     """As (channels, height, width)."""
     if not isinstance(given, str):
         array = as_array(given)
@@ -36,3 +48,18 @@ def _picture(path: Path) -> np.ndarray:
     with opened(path) as picture:
         check_attacked_size(picture.height, picture.width)
         return np.atleast_3d(np.asarray(as_seen(picture, grounds=["black"]))).transpose(2, 0, 1)
+
+
+def _fault(light: np.ndarray, is_plain: bool) -> str | None:
+    if not np.isfinite(light).all() or light.min() < 0:
+        return "has values that are negative or not finite"
+    if not light.any():
+        return "lets nothing change"
+    light = light / light.max()
+    if (np.abs(light - 0.5) < 0.3).sum() > _MOST_GREY * (light > 0.2).sum():
+        return "has many greys"
+    # Soft edges and JPEG's ringing leave many levels on both sides.
+    levels = np.unique(light)
+    if (dark := (levels < 0.5).sum()) > 1 and (len(levels) == dark + 1 or len(levels) <= _FEW_LEVELS):
+        return "has several dark levels, like a map of labels"
+    return None if dark or is_plain else "is light everywhere"
