@@ -33,10 +33,8 @@ def test_the_claims_figures_are_those_of_the_published_tables():
     figures = re.findall(r'\[([^]]+)\]\((\S+\.csv) "(.+?) where (.+?)"\)', text)
     for shown, path, column, rows in figures:
         (value,) = pd.read_csv(ROOT / "docs" / path).query(rows).eval(column)
-        assert float(shown.replace("\N{MINUS SIGN}", "-")) == float(f"{value:.{len(shown.partition('.')[2])}f}"), (
-            path,
-            rows,
-        )
+        half_a_digit = 0.5 / 10 ** len(shown.partition(".")[2]) + 1e-9  # an exact tie may round either way
+        assert abs(float(shown.replace("\N{MINUS SIGN}", "-")) - value) <= half_a_digit, (path, rows)
     ours = [line.split(" | ")[3] for line in text.split("\n\n")[1].splitlines()[2:]]
     assert ours and all(".csv" in cell for cell in ours)
 
