@@ -212,7 +212,7 @@ def _diagnosed(task: Task, region: Region) -> Task:
     rows = clean.wrong.argsort(stable=True)[: min(PROBED_IMAGES, int((~clean.wrong).sum()) or PROBED_IMAGES)]
     probe, own = (region.centre[rows], true_classes(task.labels)[rows]), judge.scores if callable(score) else {}
     diagnosis = Diagnosis.unchecked(model, *probe)
-    if task.threat.kind != "poses":
+    if task.threat.follows_gradients:
         threat = THREATS[task.threat.name]
         diagnosis = diagnose(model, *probe, threat, [task.eps], task.generator, own, many_steps=False)
     for check in (check for check in diagnosis.checks if check.in_doubt):

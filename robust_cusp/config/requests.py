@@ -189,7 +189,7 @@ def base_recipe(options: Options, command: str) -> Recipe:
         raise InputError("Batch norm cannot train on one image at a time. Give --batch-size 2 or more.")
     eps, norm = options.adversarial_training or 0.0, options.norm or DEFAULT_THREAT
     THREATS[norm].check([eps], "--adversarial-training")
-    if THREATS[norm].kind == "poses" and (eps or command == "harden" or options.experiment == "hardening"):
+    if not THREATS[norm].follows_gradients and (eps or command == "harden" or options.experiment == "hardening"):
         raise InputError(
             f"Adversarial training follows a gradient, and --norm {norm} has none. Train on turned images."
         )

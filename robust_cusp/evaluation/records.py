@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from robust_cusp.attacks.checks.kinds import Check
+from robust_cusp.attacks.registry import converges
 from robust_cusp.evaluation.settings import Limits, SweepSettings
 from robust_cusp.models.answers import NO_ANSWER, Access
 from robust_cusp.models.networks.recipe import Recipe
@@ -88,6 +89,11 @@ class ModelRecord(BaseModel):
     def doubts(self, *scores: str) -> tuple[Check, ...]:
         """The failed checks, on the model or on these scores, that nothing cured."""
         return tuple(check for check in self.checks if check.in_doubt and check.score in (None, *scores))
+
+    @property
+    def has_strong_attack(self) -> bool:
+        """One that converges. The others cannot show that a model is robust."""
+        return any(map(converges, self.attacks))
 
     def class_name(self, prediction: int) -> str:
         return "no answer" if prediction == NO_ANSWER else self.class_names[prediction]

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from robust_cusp.attacks.checks.kinds import Check
-from robust_cusp.attacks.registry import converges
 from robust_cusp.errors import InputError, unknown_name
 from robust_cusp.evaluation.intervals import Measure, lead
 from robust_cusp.evaluation.results import Sweep, with_interval
@@ -21,7 +20,7 @@ from robust_cusp.threats.epsilon import format_eps
 
 def _breaks(sweep: Sweep, model: str) -> pd.DataFrame:
     """A survivor breaks at infinity."""
-    return sweep.breaks[sweep.breaks["model"] == model].set_index("index").fillna({"breaking_eps": np.inf})
+    return sweep.breaks_of(model).fillna({"breaking_eps": np.inf})
 
 
 def _withstands(sweep: Sweep, model: str, eps: float) -> np.ndarray:
@@ -85,7 +84,7 @@ class Pair:
 
     @property
     def weak_attacks(self) -> tuple[Check, ...]:
-        is_weak = not any(map(converges, self.new.models[self.model].attacks))
+        is_weak = not self.new.models[self.model].has_strong_attack
         return (Check("weak-attacks", "These attacks alone cannot show that a model is robust."),) * is_weak
 
     def gates(self, limits: Limits | None) -> Iterator[Gate]:

@@ -236,6 +236,19 @@ class Sweep:
         """One model's `envelope`, by epsilon."""
         return self.envelope[self.envelope["model"] == model].set_index("eps")
 
+    def breaks_of(self, model: str) -> pd.DataFrame:
+        """One model's `breaks`, by the image's index."""
+        return self.breaks[self.breaks["model"] == model].set_index("index")
+
+    def gallery_of(self, number: int) -> dict[str, dict[str, np.ndarray]]:
+        """One model's part of the `gallery`, by attack and then by array."""
+        cells: dict[str, dict[str, np.ndarray]] = {}
+        for key, array in self.gallery.items():
+            owner, attack, part = key.split("/")
+            if int(owner) == number:
+                cells.setdefault(attack, {})[part] = array
+        return cells
+
     def clean_accuracy(self, model: str) -> pd.Series:
         return self.accuracy[(self.accuracy["model"] == model) & (self.accuracy["attack"] == "clean")].iloc[0]
 
@@ -249,6 +262,10 @@ class Sweep:
         record, settings = self.models[model], self.settings
         is_named = bool(settings.scores) or settings.max_undetected is not None
         return bool(record.targets) and (is_named or record.targets != [SOFTMAX])
+
+    @property
+    def claims_any_detector(self) -> bool:
+        return any(map(self.claims_detector, self.models))
 
     @cached_property
     def source_files(self) -> pd.Series:

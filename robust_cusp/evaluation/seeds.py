@@ -71,7 +71,7 @@ class SeedSweep(Sweep):
         return pd.DataFrame(
             {"model": model, "eps": eps} | _bounded("accuracy", [Measure.of(~(sizes <= eps)) for sizes in by_seed])
             for model in self.models
-            for by_seed in [[one.breaks.loc[one.breaks["model"] == model, "breaking_eps"] for one in self.trainings]]
+            for by_seed in [[one.breaks_of(model)["breaking_eps"] for one in self.trainings]]
             for eps in self.settings.eps
         )
 

@@ -47,7 +47,7 @@ class SweepSettings:
 
     @property
     def follows_gradients(self) -> bool:
-        return THREATS[self.norm].kind != "poses"
+        return THREATS[self.norm].follows_gradients
 
     @property
     def query_limit(self) -> int:

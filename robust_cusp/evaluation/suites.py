@@ -8,13 +8,13 @@ import pandas as pd
 
 from robust_cusp.evaluation.records import SuiteRecord
 from robust_cusp.evaluation.results import Sweep, with_interval
-from robust_cusp.evaluation.verdicts import Gate, Verdict, accuracy_doubts, decide
+from robust_cusp.evaluation.verdicts import Gate, Verdict, accuracy_doubts, gates_of
 
 
 def counted_eps(sweep: Sweep) -> float:
     """The size at which a threat counts toward surviving them all: the largest that a gate holds at, or else of all.
     A detector's gate says nothing of that."""
-    gates = [gate for gate in decide(sweep).gates if gate.name != "max-undetected"]
+    gates = [gate for gate in gates_of(sweep) if gate.name != "max-undetected"]
     named = [gate.eps for gate in gates if gate.is_at_one_eps]
     return max(named) if named and len(named) == len(gates) else sweep.settings.eps[-1]
 
@@ -23,7 +23,7 @@ def survivors(sweeps: list[Sweep], model: str) -> pd.Series:
     """By image. One of a target's class was not attacked under that threat, and so survives it."""
     outcomes = []
     for sweep in sweeps:
-        clean, breaks = sweep.clean[model], sweep.breaks[sweep.breaks["model"] == model].set_index("index")
+        clean, breaks = sweep.clean[model], sweep.breaks_of(model)
         outcomes += [clean["prediction"] == clean["label"], ~(breaks["breaking_eps"] <= counted_eps(sweep))]
     return pd.concat(outcomes).groupby(level=0).all()
 

@@ -57,7 +57,7 @@ def decide(sweep: Sweep) -> Outcome:
     detectors = [
         detector_verdict(sweep, model, score) for model, record in sweep.models.items() for score in record.scores
     ]
-    gates = [gate for model in sweep.models for gate in _gates(sweep, model)]
+    gates = gates_of(sweep)
     verdicts = [gate.verdict for gate in gates] or [
         *accuracy.values(),
         *(Verdict.of(True, detector.doubts) for detector in detectors),
@@ -68,10 +68,12 @@ def decide(sweep: Sweep) -> Outcome:
 def counted_doubts(sweep: Sweep, model: str) -> tuple[Check, ...]:
     """The failed checks on a model that keep its figures, or the verdict, from standing. The most telling first."""
     doubts = [*accuracy_doubts(sweep, model)]
-    for outcome in map(decide, sweep.trainings):
-        doubts += [check for gate in outcome.gates if gate.model == model for check in gate.verdict.reasons]
-        if not outcome.gates:
-            doubts += [check for one in outcome.detectors if one.model == model for check in one.doubts]
+    for one in sweep.trainings:
+        if gates := gates_of(one):
+            doubts += [check for gate in gates if gate.model == model for check in gate.verdict.reasons]
+        else:
+            verdicts = (detector_verdict(one, model, score) for score in one.models[model].scores)
+            doubts += [check for verdict in verdicts for check in verdict.doubts]
     return tuple(doubts)
 
 
@@ -87,6 +89,10 @@ def accuracy_doubts(sweep: Sweep, model: str) -> tuple[Check, ...]:
         if one.curve(model).query("eps > 0")["accuracy"].any()
         for check in one.models[model].doubts()
     )
+
+
+def gates_of(sweep: Sweep) -> list[Gate]:
+    return [gate for model in sweep.models for gate in _gates(sweep, model)]
 
 
 def _gates(sweep: Sweep, model: str) -> Iterator[Gate]:

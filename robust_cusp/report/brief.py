@@ -27,6 +27,6 @@ def brief_of(sweep: Sweep, most: int) -> Brief:
         if finding.id in wanted or (finding.severity != "info" and finding.id != "robustness")
     ]
     shown = [tables.results_table(sweep, most)]
-    if not sweep.settings.review and any(map(sweep.claims_detector, sweep.models)):
+    if not sweep.settings.review and sweep.claims_any_detector:
         shown.append(tables.detection_table(sweep, most=3))
     return Brief(overview_of(sweep), findings, shown)

@@ -26,7 +26,7 @@ def weakest_classes(sweep: Sweep, model: str) -> WeakClasses:
     curve = sweep.curve(model).reset_index().iloc[::-1]
     eps = float(curve.loc[(curve["accuracy"] - (~is_wrong(clean)).mean() / 2).abs().idxmin(), "eps"])
     table = []
-    for label, rows in sweep.breaks[sweep.breaks["model"] == model].groupby("label"):
+    for label, rows in sweep.breaks_of(model).groupby("label"):
         became = rows.loc[(rows["breaking_eps"] > 0) & (rows["breaking_eps"] <= eps), "prediction"].value_counts()
         table.append(
             {"name": names[label], "label": label, "n": len(rows), "clean": float((rows["breaking_eps"] != 0).mean())}

@@ -13,7 +13,7 @@ from robust_cusp.evaluation.settings import each_limit
 from robust_cusp.evaluation.verdicts import Gate
 from robust_cusp.report import curves, style
 from robust_cusp.report.brief import Brief
-from robust_cusp.report.gates import gate_finding, gate_record, plain_heading
+from robust_cusp.report.gates import gate_finding, gate_record, plain_heading, tone_of
 from robust_cusp.report.overview import KeyFigure, Overview
 from robust_cusp.report.steps import Step
 from robust_cusp.report.style import CaptionedFigure
@@ -108,7 +108,7 @@ def comparison_brief(comparison: Comparison) -> Brief:
         ]
     if is_one:
         sentences.append(f"The attacker may {eps_in_words(record.settings.norm, eps)}.")
-    tone = "ungated" if record.verdict == "pass" and not record.gates else record.verdict
+    tone = tone_of(record.verdict, bool(record.gates))
     overview = Overview(
         plain_heading(record.verdict, bool(record.gates)),
         tone,

@@ -15,11 +15,7 @@ def gallery_figure(sweep: Sweep) -> CaptionedFigure:
     numbers = range(len(sweep.models))
     number = next((number for number in numbers if f"{number}/clean/surrogates" in sweep.gallery), 0)
     record = sweep.record.models[number]
-    shown: dict[str, dict[str, np.ndarray]] = {}
-    for key, array in sweep.gallery.items():
-        owner, attack, part = key.split("/")
-        if int(owner) == number and attack != EXAMPLES:
-            shown.setdefault(attack, {})[part] = array
+    shown = {attack: cell for attack, cell in sweep.gallery_of(number).items() if attack != EXAMPLES}
     clean, score = shown["clean"], record.own_score
     threshold = sweep.clean[record.name][f"{score}_threshold"].mean()
     cusp_parts = ["surrogate", "pattern"] if "surrogates" in clean else []

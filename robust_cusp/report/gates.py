@@ -15,13 +15,17 @@ _MEASURES = {
     "max-drop": ("the drop in accuracy", "another"),
 }
 _VERBS = {"pass": "passes", "fail": "fails", "inconclusive": "cannot pass"}
-_HEADINGS = {"pass": "passed", "fail": "failed", "inconclusive": "inconclusive"}
+OUTCOMES = {"pass": "passed", "fail": "failed", "inconclusive": "inconclusive"}
+
+
+def tone_of(status: Status, is_gated: bool) -> str:
+    """With no gate there is nothing to pass, and the word would read as praise."""
+    return "ungated" if status == "pass" and not is_gated else status
 
 
 def plain_heading(status: Status, is_gated: bool) -> str:
-    """With no gate there is nothing to pass, and the word would read as praise."""
-    ungated = status == "pass" and not is_gated
-    return "Verdict: " + ("no gate was set, and the self-checks leave no doubt" if ungated else _HEADINGS[status])
+    words = OUTCOMES | {"ungated": "no gate was set, and the self-checks leave no doubt"}
+    return f"Verdict: {words[tone_of(status, is_gated)]}"
 
 
 def heading(record: SweepRecord) -> str:

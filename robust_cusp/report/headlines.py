@@ -3,9 +3,8 @@
 from collections import defaultdict
 
 from robust_cusp.attacks.checks.kinds import Check
-from robust_cusp.attacks.registry import converges
 from robust_cusp.evaluation.results import Sweep
-from robust_cusp.evaluation.verdicts import accuracy_doubts, decide
+from robust_cusp.evaluation.verdicts import accuracy_doubts, gates_of
 from robust_cusp.report.wording import listed
 from robust_cusp.threats.epsilon import format_eps
 
@@ -35,7 +34,7 @@ def robustness_headline(sweep: Sweep, model: str) -> tuple[str, str]:
     severity = "critical" if kept < 0.5 else "warning" if kept < 0.9 else "info"
     if severity != "critical" and accuracy_doubts(sweep, model):
         return "warning", _IN_DOUBT
-    if severity != "critical" and not any(map(converges, record.attacks)):
+    if severity != "critical" and not record.has_strong_attack:
         return "warning", _TOO_WEAK
     within = f", within {sweep.settings.query_limit:,} queries an image" * bool(record.queries)
     return severity, f"{{}} {_KEPT[severity]} at the sizes tested{within}."
@@ -45,7 +44,7 @@ def _target_headline(sweep: Sweep, model: str) -> tuple[str, str]:
     rate, name = 1 - sweep.curve(model)["accuracy"].iloc[-1], str(sweep.target).replace("{", "{{").replace("}", "}}")
     if rate <= 0.5 and accuracy_doubts(sweep, model):
         return "warning", _IN_DOUBT
-    if rate <= 0.5 and not any(map(converges, sweep.models[model].attacks)):
+    if rate <= 0.5 and not sweep.models[model].has_strong_attack:
         return "warning", _TOO_WEAK
     severity, share = ("critical", "most") if rate > 0.5 else ("warning", "some") if rate else ("info", "none")
     return severity, f"{{}} can be made to say {name} for {share} of the images, at the sizes tested."
@@ -54,7 +53,7 @@ def _target_headline(sweep: Sweep, model: str) -> tuple[str, str]:
 def headlines(sweep: Sweep, doubts: dict[str, Check]) -> list[str]:
     """Models of which the same is said share a sentence."""
     said: dict[str, list[str]] = defaultdict(list)
-    gates = [gate for one in sweep.trainings for gate in decide(one).gates]
+    gates = [gate for one in sweep.trainings for gate in gates_of(one)]
     for model in sweep.models:
         own = [gate for gate in gates if gate.model == model]
         sentences = [

@@ -1,12 +1,13 @@
 """A sweep's first screen, which the page, the terminal and the Markdown summary share."""
 
 from dataclasses import dataclass
+from typing import cast
 
-from robust_cusp.attacks.registry import converges
+from robust_cusp.evaluation.records import Status
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.evaluation.settings import each_limit
 from robust_cusp.evaluation.verdicts import accuracy_doubts, counted_doubts
-from robust_cusp.report.gates import heading
+from robust_cusp.report.gates import heading, tone_of
 from robust_cusp.report.hardening import hardening_headlines
 from robust_cusp.report.headlines import headlines
 from robust_cusp.report.steps import Step, next_steps
@@ -47,7 +48,7 @@ def overview_of(sweep: Sweep) -> Overview:
     threat = f"The attacker {' or '.join(known)}, and may {threat_in_words(sweep, eps)}."
     return Overview(
         heading(record),
-        "ungated" if record.verdict == "pass" and not record.gates else str(record.verdict),
+        tone_of(cast(Status, record.verdict), bool(record.gates)),
         [*(hardening_headlines(sweep, record.hardening) if record.hardening else headlines(sweep, doubts)), threat],
         {model: _key_figures(sweep, model, eps) for model in sweep.models},
         next_steps(sweep, eps, doubts),
@@ -90,7 +91,7 @@ def _key_figures(sweep: Sweep, model: str, eps: float) -> list[KeyFigure]:
         ),
         _halving_figure(sweep, model, doubted),
     ]
-    if any(map(sweep.claims_detector, sweep.models)):
+    if sweep.claims_any_detector:
         label, slipped = f"Wrong with no alarm {at}", sweep.slipped(model)
         if eps not in slipped.index:
             return [*figures, KeyFigure(label, "–", "not tested")]
@@ -110,7 +111,7 @@ def _halving_figure(sweep: Sweep, model: str, doubted: bool) -> KeyFigure:
     if (
         doubted
         or not epsilons[-1]
-        or not any(map(converges, sweep.models[model].attacks))
+        or not sweep.models[model].has_strong_attack
         or not sweep.curve(model)["accuracy"].any()
     ):
         return KeyFigure(label, "unknown", "these attacks cannot tell")

@@ -56,10 +56,7 @@ def _examples(sweep: Sweep, number: int) -> list[Example]:
 
 def _stored(sweep: Sweep, number: int) -> dict[str, np.ndarray]:
     """Runs before format 4 have no examples, so their gallery's attacked images serve."""
-    cells: dict[str, dict[str, np.ndarray]] = {}
-    for (owner, attack, part), array in ((key.split("/"), array) for key, array in sweep.gallery.items()):
-        if int(owner) == number:
-            cells.setdefault(attack, {})[part] = array
+    cells = sweep.gallery_of(number)
     if EXAMPLES in cells:
         return cells[EXAMPLES]
     cell = cells[min(cells, key=lambda attack: (attack == CLEAN, attack == ADAPTIVE))]

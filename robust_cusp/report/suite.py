@@ -7,7 +7,7 @@ from robust_cusp.evaluation.suites import Suite, counted_eps
 from robust_cusp.evaluation.verdicts import accuracy_doubts
 from robust_cusp.report import curves, style
 from robust_cusp.report.brief import Brief
-from robust_cusp.report.gates import plain_heading
+from robust_cusp.report.gates import OUTCOMES, plain_heading, tone_of
 from robust_cusp.report.overview import KeyFigure, Overview, overview_of
 from robust_cusp.report.steps import Step
 from robust_cusp.report.strip import examples_of
@@ -18,7 +18,6 @@ from robust_cusp.report.wording import interval, listed, measure_of, percent, th
 from robust_cusp.threats.epsilon import format_eps
 from robust_cusp.threats.registry import THREATS
 
-_OUTCOMES = {"pass": "passed", "fail": "failed", "inconclusive": "inconclusive"}
 _MOST_STEPS = 2
 
 
@@ -45,7 +44,7 @@ def _threats_table(suite: Suite) -> Table:
     rows = [
         [
             threat_title(sweep),
-            _OUTCOMES[str(sweep.record.verdict)] if sweep.record.gates or sweep.record.verdict != "pass" else "no gate",
+            OUTCOMES[str(sweep.record.verdict)] if sweep.record.gates or sweep.record.verdict != "pass" else "no gate",
             format_eps(counted_eps(sweep)),
             *(cell(sweep, model) for model in models),
         ]
@@ -82,7 +81,7 @@ def suite_brief(suite: Suite) -> Brief:
         for step in overview_of(sweep).steps[:1]
     ]
     steps = steps[:_MOST_STEPS] or [Step("Open the worst threat's own report, in its folder beside this one.")]
-    tone = "ungated" if record.verdict == "pass" and not record.gates else record.verdict
+    tone = tone_of(record.verdict, bool(record.gates))
     heading = plain_heading(record.verdict, bool(record.gates))
     return Brief(Overview(heading, tone, sentences, figures, steps), record.findings, [_threats_table(suite)])
 

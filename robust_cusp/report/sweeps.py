@@ -54,7 +54,7 @@ def sweep_figures(sweep: Sweep) -> dict[str, CaptionedFigure]:
 
 
 def sweep_context(sweep: Sweep) -> dict[str, Any]:
-    settings, first = sweep.settings, sweep.trainings[0]
+    settings = sweep.settings
     findings: dict[str, list[Finding]] = defaultdict(list)
     for finding in sweep.record.findings:
         findings[_SECTIONS.get(finding.id, "caveats")].append(finding)
@@ -65,7 +65,7 @@ def sweep_context(sweep: Sweep) -> dict[str, Any]:
         "has_panels": bool(curves.attacks_of(sweep)[not settings.review :]),
         "results": tables.results_table(sweep, most=12 if settings.review else 8),
         "classes": [classes_table(sweep, model) for model in sweep.models if settings.review],
-        "claims_detector": any(map(sweep.claims_detector, sweep.models)),
+        "claims_detector": sweep.claims_any_detector,
         "reliable_catch": RELIABLE_CATCH,
         "detection": tables.detection_table(sweep),
         "against_softmax": leads_table("Its own score minus the largest softmax", sweep.against_softmax, sweep),
@@ -86,6 +86,6 @@ def sweep_context(sweep: Sweep) -> dict[str, Any]:
         return context | {"methods": methods, "detectors": [], "mistakes": None}
     # The table of detectors says the same of those that nobody need be warned of.
     findings["detection"] = [one for one in findings["detection"] if (one.id, one.severity) != ("detector", "info")]
-    verdicts = (verdict for verdict in decide(first).detectors if verdict.aimed_at or context["claims_detector"])
+    verdicts = (verdict for verdict in decide(sweep).detectors if verdict.aimed_at or context["claims_detector"])
     detectors = [detector_row(sweep, verdict) for verdict in verdicts if not sweep.models[verdict.model].queries]
     return context | {"methods": None, "detectors": detectors, "mistakes": tables.mistakes_table(sweep)}

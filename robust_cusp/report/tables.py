@@ -100,7 +100,7 @@ def review_table(sweep: Sweep, most: int = 12) -> Table:
         f"ε ({THREATS[sweep.norm].symbol})": True,
         f"Worst-case {measure_of(sweep).lower()}": True,
         "With 8-bit images": not all(row[2].startswith(row[3]) for row in rows),
-        "Wrong and unflagged": any(map(sweep.claims_detector, sweep.models)),
+        "Wrong and unflagged": sweep.claims_any_detector,
     }
     header, *rows = (list(compress(row, columns.values())) for row in [columns, *rows])
     return _by_model(sweep, "Results, with 95% intervals", header, rows)

@@ -19,7 +19,7 @@ def filed_under(sweep: Sweep) -> dict[str, str]:
         "AML.T0043.001 Craft Adversarial Data, black-box": black_box,
         "AML.T0043.002 Craft Adversarial Data, transfer": len(models) > 1 or any(one.surrogates for one in models),
         "mitigation AML.M0003, hardening": True,
-        "mitigation AML.M0015, adversarial input detection": any(map(sweep.claims_detector, sweep.models)),
+        "mitigation AML.M0015, adversarial input detection": sweep.claims_any_detector,
     }
     return {
         "MITRE ATLAS 5.6.1": "; ".join(entry for entry, applies in atlas.items() if applies),

@@ -6,11 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from robust_cusp.threats.sparse import PixelRegion, uniform_like
+from robust_cusp.threats.sparse import PixelRegion, chances, uniform_like
 
 _FORGETTING, _PUSH = 0.25, 2.0
-_CHANCE = 0.6
-"""How far a trade strays from the largest gains."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -37,9 +35,8 @@ class L0Ball(PixelRegion):
         changed, (colours, gains) = self.changed(images), self._promises(gradient)
         dropped = (share * self._whole_eps).round().clamp_min(1)
         kept = self._largest(uniform_like(gains, generator) * changed, self._whole_eps - dropped) & changed
-        # Gumbel's trick: the largest of these are a draw without replacement.
-        chances = gains / (-uniform_like(gains, generator).log()).clamp_min(1e-9) ** _CHANCE
-        return images.where(kept, colours).where(self._best_set(chances.masked_fill(kept, torch.inf)), self.centre)
+        drawn = self._best_set(chances(gains, generator).masked_fill(kept, torch.inf))
+        return images.where(kept, colours).where(drawn, self.centre)
 
     def _best_set(self, gains: Tensor) -> Tensor:
         return self._largest(gains, self._whole_eps)

@@ -5,10 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from robust_cusp.threats.region import per_image
-from robust_cusp.threats.sparse import PixelRegion, uniform_like
+from robust_cusp.threats.sparse import PixelRegion, chances, uniform_like
 
-_CHANCE = 0.6
-"""How far a new place strays from the one that promises most."""
 _MOVED_SHARE = 0.3
 """Of a random search's proposals. The others repaint a part."""
 
@@ -30,9 +28,7 @@ class Patch(PixelRegion):
         """From a share of 1, at a new place; below that, shifted with its contents, the further the larger."""
         colours, gains = self._promises(gradient)
         if share >= 1:
-            sums = self._sums(gains)
-            chances = sums / (-uniform_like(sums, generator).log()).clamp_min(1e-9) ** _CHANCE
-            return colours.where(self._window(self._corner(chances)), self.centre)
+            return colours.where(self._window(self._corner(chances(self._sums(gains), generator))), self.centre)
         corner = self._corner(self._sums(self.changed(images).float()))
         reach = (share * self._whole_eps.view(-1, 1)).clamp_min(1)
         return self._shifted(images, corner, reach, colours, generator)

@@ -22,9 +22,14 @@ def l2_norm(images: Tensor) -> Tensor:
     return images.square().sum(dim=(1, 2, 3)).sqrt()
 
 
+def scaled(vectors: Tensor) -> Tensor:
+    """With a largest entry of 1, or 0."""
+    return vectors / vectors.abs().amax(dim=(1, 2, 3), keepdim=True).clamp_min(torch.finfo(vectors.dtype).tiny)
+
+
 def unit(vectors: Tensor) -> Tensor:
-    """Length 1, or 0. Dividing by the largest entry first keeps the squares of tiny gradients from underflowing."""
-    vectors = vectors / vectors.abs().amax(dim=(1, 2, 3), keepdim=True).clamp_min(torch.finfo(vectors.dtype).tiny)
+    """Length 1, or 0. Scaling first keeps the squares of tiny gradients from underflowing."""
+    vectors = scaled(vectors)
     return vectors / per_image(l2_norm(vectors).clamp_min(1e-12))
 
 

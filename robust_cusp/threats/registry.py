@@ -44,6 +44,10 @@ class Threat:
     mask: "Tensor | None" = None
     memory: dict[bytes, float] = field(default_factory=dict, compare=False)
 
+    @property
+    def follows_gradients(self) -> bool:
+        return self.kind != "poses"
+
     def around(self, images: "Tensor", eps: "Tensor | float") -> "Region":
         return resolve_name(self.region).around(images, eps, mask=self.mask, memory=self.memory)
 

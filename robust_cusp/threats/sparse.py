@@ -6,18 +6,20 @@ import torch
 from torch import Tensor
 
 from robust_cusp.threats.linf import LinfBall
-from robust_cusp.threats.region import Region, per_image
+from robust_cusp.threats.region import Region, per_image, scaled
 
 _LOCAL_EPS = 4 / 255
-
-
-def scaled(gradient: Tensor) -> Tensor:
-    """With a largest entry of 1."""
-    return gradient / gradient.abs().amax(dim=(1, 2, 3), keepdim=True).clamp_min(torch.finfo(gradient.dtype).tiny)
+_CHANCE = 0.6
+"""How far a draw strays from the largest gains."""
 
 
 def uniform_like(values: Tensor, generator: torch.Generator) -> Tensor:
     return torch.empty_like(values).uniform_(1e-9, 1, generator=generator)
+
+
+def chances(gains: Tensor, generator: torch.Generator) -> Tensor:
+    """Gumbel's trick: the largest of these are a draw without replacement, which favours large gains."""
+    return gains / (-uniform_like(gains, generator).log()).clamp_min(1e-9) ** _CHANCE
 
 
 class SparseRegion(Region):

@@ -29,7 +29,7 @@ def run(task: Task, region: Region) -> Tensor:
     clean = task.judge.read(region.centre, task.labels)
     state = Evasion(task.diagnosis, task.judge, task.detector, clean, task.labels, task.generator)
     seeds = [clean]
-    if task.threat.kind != "poses":
+    if task.threat.follows_gradients:
         plain = pgd(cross_entropy(task.fast, task.labels), region.start(task.generator), region, task.steps)
         seeds = [task.judge(plain.images, region, task.labels)]
     best = evade(state, region, seeds, task.effort, wanted=torch.ones_like(clean.wrong))

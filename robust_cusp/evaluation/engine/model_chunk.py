@@ -70,14 +70,13 @@ class ModelChunk:
         """What the attacks have found at the present epsilon, PGD's first."""
         self.closest = images.clone()
         """For each image, the best try at the largest epsilon that it survived."""
-        self.by_queries = bool(self.subject.model.meter) or not self.settings.follows_gradients
         self.counts = self.notes.counts
         self.counts["right"] = int((~self.clean.wrong).sum())
 
     def search(self) -> None:
         plan, settings = self.plan, self.settings
         self._record(CLEAN, 0.0, self.clean)
-        if self.by_queries and WORST_CASE in plan.attacks:
+        if plan.by_queries and WORST_CASE in plan.attacks:
             goals = {name: Goal.of(breaks, name == EIGHT_BIT) for name, breaks in self.break_records.items()}
             self.counts.update(self._from_outside(WORST_CASE, list(goals.values())))
             self.outside = goals if self.subject.model.meter else {}
@@ -204,7 +203,7 @@ class ModelChunk:
     def _audit(self, closest: Tensor, levels: Tensor, most: int) -> None:
         """`levels` holds the largest epsilon that each image survived."""
         survivors = self.everyone[(levels >= 0) & (self.breaks.grid[levels] > 0)]
-        if len(rows := survivors[:: max(1, -(-len(survivors) // most))]) and not self.by_queries:
+        if len(rows := survivors[:: max(1, -(-len(survivors) // most))]) and not self.plan.by_queries:
             view, generator = self.plan.diagnosis.exact.scale_free(), self._generator("audit")
             region = self.breaks.region(rows, levels[rows])
             self.counts.update(audit(view, region, self.labels[rows], closest[rows], generator, self.plan.converges))
@@ -219,7 +218,7 @@ class ModelChunk:
 
     def _round_new_breaks(self) -> None:
         """Also before the adaptive attack, which must know of every image that could end up as evidence."""
-        if self.settings.review and not self.by_queries:
+        if self.settings.review and not self.plan.by_queries:
             new = self.breaks.level < self.rounded_from
             eight_bit, generator = self.break_records[EIGHT_BIT], self._generator(EIGHT_BIT)
             round_breaks(self.plan.diagnosis.exact, self.judge, self.breaks, eight_bit, new, generator)

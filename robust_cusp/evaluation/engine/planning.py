@@ -44,6 +44,10 @@ class Plan:
     """How many other models the run has."""
 
     @property
+    def by_queries(self) -> bool:
+        return _by_queries(self.subject, self.settings)
+
+    @property
     def attacks(self) -> tuple[str, ...]:
         """Where gradients are in doubt or had to be repaired, the worst-case search joins in unasked."""
         asked = self.settings.attacks
@@ -57,12 +61,7 @@ class Plan:
 
     def escalated(self, checks: Iterable[Check]) -> "Plan":
         """The plan to start again with after these checks on its sweep, or else itself."""
-        if (
-            self.subject.model.meter
-            or not self.settings.follows_gradients
-            or self.diagnosis.doubted
-            or not (doubts := [check for check in checks if check.escalates])
-        ):
+        if self.by_queries or self.diagnosis.doubted or not (doubts := [check for check in checks if check.escalates]):
             return self
         if not self.diagnosis.exact.repair and has_repairs(self.diagnosis.exact, *self.diagnosis.probe):
             repaired = plan_for(self.number, self.subject, self.settings, self.known, in_doubt=True)
@@ -111,6 +110,11 @@ class Plan:
         return 4 * (1 + curves * len(self.settings.eps)) * len(self.subject.split) * math.prod(self.subject.split.shape)
 
 
+def _by_queries(subject: Subject, settings: SweepSettings) -> bool:
+    """The worst case is searched with no gradient: the model gives none, or the threat has no use for one."""
+    return bool(subject.model.meter) or not settings.follows_gradients
+
+
 def plan_for(
     number: int, subject: Subject, settings: SweepSettings, known: Mapping[str, Attack], in_doubt: bool = False
 ) -> Plan:
@@ -126,7 +130,7 @@ def plan_for(
     with private_randomness(settings.seed, device):
         surrogates = tuple(view_of(one, images, labels) for kind, one in relatives if kind == "surrogate")
     helpers: dict[str, Any] = {"surrogates": surrogates, "of_target": subject.target_images()}
-    if subject.model.meter or not settings.follows_gradients:  # the self-checks on gradients would tell nothing
+    if _by_queries(subject, settings):  # the self-checks on gradients would tell nothing
         diagnosis = replace(Diagnosis.unchecked(subject.model, images, labels), **helpers)
         return Plan(number, subject, diagnosis, settings, known)
     many_steps = any(known[name].converges and not known[name].is_library for name in settings.attacks)

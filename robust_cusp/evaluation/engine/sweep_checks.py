@@ -36,7 +36,7 @@ _COUNTED = {
 def sweep_checks(plan: Plan, result: ChunkResult) -> Iterator[Check]:
     """`result` holds all of one model's chunks."""
     counts = result.notes.counts
-    if plan.subject.model.meter or not plan.settings.follows_gradients:
+    if plan.by_queries:
         yield from _from_outside(plan, counts)
         return
     for check, (name, what) in _COUNTED.items():
