@@ -432,3 +432,14 @@ def test_a_faulty_suite_is_refused_before_any_of_it_runs(cli, tmp_path, change, 
     np.save("small.npy", np.eye(2))
     status, printed = cli("review", *write_user_files(tmp_path)[1], "--config", "suite.toml")
     assert status == 2 and cause in printed and not Path("reports").exists()
+
+
+def test_a_suite_builds_a_model_without_weights_from_the_seed(cli, tmp_path):
+    data = write_user_files(tmp_path)[1][4:]
+    with (tmp_path / "net.py").open("a") as file:
+        file.write("def noted():\n    model = build()\n    with open('biases', 'a') as file:\n")
+        file.write("        print(model[1].bias[0].item(), file=file)\n    return model\n")
+    Path("suite.toml").write_text("[[threats]]\neps = 0.01")
+    options = ["--model", "net.py:noted", "--config", "suite.toml", "--effort", "quick", "--min-clean-accuracy", 0]
+    status, printed = cli("review", *data, *options)
+    assert status == 0 and len(set(Path("biases").read_text().split())) == 1, printed

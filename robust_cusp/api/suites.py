@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
+import torch
+
 from robust_cusp.api import candidates
 from robust_cusp.api.runs import publish, started
 from robust_cusp.api.sweeps import mask_of, run_sweep
@@ -19,6 +21,7 @@ from robust_cusp.evaluation.suites import Suite, overall_gates
 from robust_cusp.evaluation.verdicts import worst_status
 from robust_cusp.report.gates import gate_finding, gate_record
 from robust_cusp.report.suite import threat_title
+from robust_cusp.runtime.devices import private_randomness
 from robust_cusp.runtime.provenance import provenance
 
 
@@ -74,7 +77,9 @@ def _require_fit(options: Options, requests: Iterable[Options]) -> None:
     """Now, so that a mistake in the last threat does not cost the time of all before it."""
     threats = [replace(sweep_settings(own, review=True), mask=mask_of(own)) for own in requests]
     images = candidates.dataset_of(options).test
-    for model in candidates.load_models(options):
+    with private_randomness(options.seed or 0, torch.device("cpu")):  # the reviews may be handed the same object
+        models = candidates.load_models(options)
+    for model in models:
         channels, *size = preprocessed(images, model.preprocessing)[0].shape
         for settings in threats:
             settings.require_fit((max(channels, 3), *size), model.name)  # grey may yet be converted
