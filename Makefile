@@ -32,7 +32,9 @@ $(BIN)/python:
 	touch $@
 
 # torchattacks pins an old requests that it does not need for attacks and that breaks timm's downloads.
+# ART writes its settings when it is first imported, and fails if two test processes do that at once.
 .venv/.test-ready: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable ".[dev]"
 	$(BIN)/python -m pip install --no-deps "torchattacks>=3.5.1"
+	$(BIN)/python -c "import art"
 	touch $@ .venv/.run-ready

@@ -4,9 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
+from toys import write_shapes
 
 import robust_cusp
 from robust_cusp.evaluation.runs import read_run
@@ -51,3 +53,37 @@ def test_damage_to_a_run_without_checksums_is_noticed(cli):
     samples.assign(prediction=samples["label"]).to_parquet("run/samples.parquet")
     status, printed = cli("report", "run")
     assert status == 2 and "disagree" in printed
+
+
+@pytest.mark.parametrize("name", ["review", "suite", "comparison", "hardening", "seeds", "own-backbone-run"])
+def test_each_kind_of_run_of_0_5_0_gives_its_tables_and_its_verdict(name, cli):
+    shutil.copytree(STORED / "format-4" / name, "run")
+    record, heading = Path("run/run.json").read_text(), Path("run/summary.md").read_text().splitlines()[0]
+    tables = read_run(Path("run")).tables()
+    assert tables.keys() == {file.stem for file in Path("run").glob("*.csv")}
+    for title, table in tables.items():
+        stored = pd.read_csv(f"run/{title}.csv").select_dtypes("number")
+        np.testing.assert_allclose(table[stored.columns].astype(float), stored.astype(float), atol=1e-12)
+    assert cli("report", "run")[0] == 0
+    assert Path("run/summary.md").read_text().startswith(heading) and Path("run/run.json").read_text() == record
+
+
+def test_a_stored_model_with_its_own_backbone_gives_its_stored_scores(monkeypatch):
+    monkeypatch.chdir(STORED / "format-4")
+    shown = read_run(Path("own-backbone-run")).gallery_of(0)["clean"]
+    output = robust_cusp.load_model("own-backbone", trust_model=True)(torch.from_numpy(shown["images"]).float())
+    assert output.prediction.tolist() == shown["predictions"].tolist()
+    np.testing.assert_allclose(output.surrogate.sigmoid().detach(), shown["surrogates"], atol=0.01)
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_stored_hardened_weights_load_and_still_know_their_training_images(cli, tmp_path):
+    stored = STORED / "format-4"
+    model = ["--model", f"{stored / 'net.py'}:build", "--weights", stored / "hardening" / "weights.safetensors"]
+    words = ["attack", *model, "--data", write_shapes(tmp_path, test=40), "--eps", 0.1, "--attacks", "fgsm"]
+    assert cli(*words, "--out", "run")[0] == 0
+    then, now = (read_run(folder).samples for folder in (stored / "hardening", Path("run")))
+    clean = "attack == 'clean' and model != 'before'"
+    np.testing.assert_allclose(now.query(clean)["max-softmax"], then.query(clean)["max-softmax"], atol=1e-3)
+    status, printed = cli(*words, "--split", "train")
+    assert status == 2 and "was hardened on" in printed
