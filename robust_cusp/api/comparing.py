@@ -1,6 +1,7 @@
 """Comparing two stored runs, which needs neither their models nor torch."""
 
 import platform
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
@@ -23,10 +24,12 @@ from robust_cusp.runtime.storage import digest_of
 
 
 def run_comparison(old: Path, new: Path, options: Options, command: str) -> tuple[Comparison, Path]:
+    began = time.monotonic()
     pairs = pairs_of(_sweep_in(old), _sweep_in(new), options.old_model, options.new_model)
     for pair in pairs:
         pair.require_alike()
     comparison = _compared(pairs, old, new, options, command)
+    comparison.record.seconds = time.monotonic() - began
     identity = {side: digest_of(read_record(run))[:16] for side, run in (("OLD", old), ("NEW", new))}
     identity |= {"version": __version__} | options.given("max_drop", "old_model", "new_model")
     with claimed(Path(options.out).expanduser() if options.out else None, "compare", identity) as folder:
@@ -52,7 +55,7 @@ def _compared(pairs: list[Pair], old: Path, new: Path, options: Options, command
     gates = {pair.model: list(pair.gates(options.max_drop)) for pair in pairs}
     leading = {pair.model: pair.leading_eps(gates[pair.model]) for pair in pairs}
     verdicts = [gate.verdict for own in gates.values() for gate in own]
-    verdicts += [Verdict.of(True, doubts) for pair in pairs for doubts in pair.doubts.values()]
+    verdicts += [Verdict.without_gate(doubts) for pair in pairs for doubts in pair.doubts.values()]
 
     def of_all(table: Callable[[Pair], pd.DataFrame]) -> pd.DataFrame:
         joined = pd.concat({pair.model: table(pair) for pair in pairs}, names=["model"])

@@ -62,6 +62,7 @@ def run_hardening(options: Options, command: str) -> tuple[Sweep | None, Path | 
         if run.folder is None:
             return None, None
         sweep.record.kind, sweep.record.command, sweep.record.hardening = "harden", command, record
+        sweep.record.seconds = run.seconds
         conclude(sweep)
         publish(sweep, run.folder, files)
         return sweep, run.folder.path

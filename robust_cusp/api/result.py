@@ -65,9 +65,8 @@ class Result:
 
     @property
     def verdict(self) -> Status:
-        """pass, fail or inconclusive. With no gate, pass means only that the self-checks left no doubt."""
-        assert self._sweep.record.verdict is not None
-        return self._sweep.record.verdict
+        """pass, fail or inconclusive; or ungated, for a conclusive run with no gate."""
+        return self._sweep.record.status
 
     @property
     def passed(self) -> bool:

@@ -1,9 +1,10 @@
 """What every run does around its own work: pick a device, join the other processes, claim a folder, write it."""
 
 import json
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,11 @@ class Run:
     finished: bool
     """The folder already holds this very run."""
     say: Callable[[str], None]
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.began
 
     @property
     def store(self) -> ModelStore:

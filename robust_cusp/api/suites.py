@@ -17,10 +17,8 @@ from robust_cusp.data.pictures import preprocessed
 from robust_cusp.evaluation.records import SuiteRecord
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.evaluation.runs import read_run
-from robust_cusp.evaluation.suites import Suite, overall_gates
-from robust_cusp.evaluation.verdicts import worst_status
-from robust_cusp.report.gates import gate_finding, gate_record
-from robust_cusp.report.suite import threat_title
+from robust_cusp.evaluation.suites import Suite
+from robust_cusp.report.suite import conclude_suite
 from robust_cusp.runtime.devices import private_randomness
 from robust_cusp.runtime.provenance import provenance
 
@@ -42,35 +40,20 @@ def run_suite(options: Options, command: str) -> tuple[Suite | None, Path | None
         if run.folder is None:
             return None, None
         sweeps = [cast(Sweep, sweep) for sweep, _ in found]
-        limit = cast(float | None, options.fail_under)
-        gates = [gate_record(gate) for gate in overall_gates(sweeps, limit)]
-        statuses = [gate.status for gate in gates] + [sweep.record.verdict or "pass" for sweep in sweeps]
-        findings = [gate_finding(gate) for gate in gates]
-        for sweep in sweeps:
-            title = threat_title(sweep)
-            gates += [
-                gate.model_copy(update={"model": f"{gate.model}, {title}", "message": f"{title}: {gate.message}"})
-                for gate in sweep.record.gates
-            ]
-            findings += [
-                replace(finding, message=f"{title}: {finding.message}")
-                for finding in sweep.record.findings
-                if finding.id == "gate" or (finding.severity != "info" and finding.id != "robustness")
-            ]
         record = SuiteRecord(
             kind="suite",
             command=command,
             **provenance(run.runtime.device, run.runtime.group.size),
+            seconds=run.seconds,
             data=max((sweep.record.data for sweep in sweeps), key=lambda data: data.images),
             threats=list(requests),
-            fail_under=limit,
-            verdict=worst_status(statuses),
-            gates=gates,
-            findings=findings + [finding for finding in sweeps[0].record.findings if finding.id == "inputs"],
+            counted_eps=[sweep.settings.eps[-1] for sweep in sweeps],
+            fail_under=cast(float | None, options.fail_under),
         )
+        conclude_suite(suite := Suite(record, sweeps))
         if not run.finished:
-            publish(Suite(record, sweeps), run.folder)
-        return Suite(record, sweeps), folder
+            publish(suite, run.folder)
+        return suite, folder
 
 
 def _require_fit(options: Options, requests: Iterable[Options]) -> None:

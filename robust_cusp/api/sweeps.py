@@ -173,7 +173,7 @@ def run_sweep(kind: str, options: Options, command: str | None = None) -> tuple[
         for record, own, one in zip(result.record.models, candidates.for_each_model(options), entrants, strict=False):
             record.harden_with = harden_options(own, dataset) if one.loaded.access == "weights" else None
         conclude(result)
-        result.record.command = command
+        result.record.command, result.record.seconds = command, run.seconds
         if run.folder:
             publish(result, run.folder)
         return result, run.folder.path if run.folder else None

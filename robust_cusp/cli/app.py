@@ -96,8 +96,7 @@ def _sweep(kind: str, typed: Typed) -> int:
     if result is None or folder is None:
         return 0
     show_result(result, folder)
-    # A sweep with no gate asks for figures alone.
-    return NOT_PASSED if result.record.verdict != "pass" and (kind == "review" or result.record.gates) else 0
+    return NOT_PASSED if result.record.blocks_release else 0
 
 
 @_with_options
@@ -139,7 +138,7 @@ def compare(
 
     comparison, folder = run_comparison(old, new, request, _command())
     show_result(comparison, folder)
-    return 0 if comparison.record.verdict == "pass" else NOT_PASSED
+    return NOT_PASSED if comparison.record.blocks_release else 0
 
 
 @_with_options

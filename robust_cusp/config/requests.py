@@ -89,8 +89,22 @@ def sweep_settings(options: Options, review: bool) -> SweepSettings:
     threats = [ATTACKS[name].threat_in(settings.norm) if name in ATTACKS else settings.norm for name in attacks]
     for threat in dict.fromkeys(threats):
         THREATS[threat].check(settings.eps)
+    _require_the_norm(options, dict(zip(attacks, threats, strict=True)))
     # fgm alone is an L2 run.
     return replace(settings, attacks=attacks, norm=settings.norm if settings.norm in threats else threats[0])
+
+
+def _require_the_norm(options: Options, threat_of_attack: dict[str, str]) -> None:
+    """An attack with a norm of its own may run beside others under L-inf or L2, whose sizes are both distances. It
+    never takes the place of the norm that was asked for."""
+    if (norm := options.norm) is None:
+        return
+    may_mix = THREATS[norm].kind == "dense" and norm in threat_of_attack.values()
+    for attack, threat in threat_of_attack.items():
+        if threat != norm and not may_mix:
+            raise InputError(
+                f"{attack} is an attack under {threat}, not {norm}. Use pgd or worst-case with that --norm."
+            )
 
 
 def _epsilons(options: Options) -> set[float]:

@@ -81,6 +81,13 @@ class Split:
             repr(self.shape).encode() + self.image_hashes.tobytes() + self.labels.tobytes()
         ).hexdigest()
 
+    def copies(self) -> dict[int, int]:
+        """For each image that has the very pixels of an earlier one, that one; both by position."""
+        _, first, group = np.unique(self.image_hashes, return_index=True, return_inverse=True)
+        originals = self.positions[first[group]]
+        is_copy = originals != self.positions
+        return dict(zip(self.positions[is_copy].tolist(), originals[is_copy].tolist(), strict=True))
+
     def stratified(self, count: int | None, seed: int) -> "Split":
         """A seeded subset in which each class keeps its share; all of it if `count` is None."""
         if count is None or count >= len(self):

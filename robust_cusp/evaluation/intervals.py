@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from robust_cusp.evaluation.metrics import SIGNIFICANT, outscored, wilson
+from robust_cusp.evaluation.metrics import EVERY_ROW, SIGNIFICANT, Rows, outscored, paired_interval, wilson
 
 EQUAL_WITHIN = 0.05
 """The widest difference that an interval may allow, and still be called equal."""
@@ -44,6 +44,10 @@ class Measure:
         parts = above.parts + cls.among(below, negative).parts - above.parts.mean()
         return cls(parts, min(len(positives), len(negatives)))
 
+    def __getitem__(self, rows: Rows) -> "Measure":
+        parts = self.parts[rows]
+        return Measure(parts, math.ceil(self.cases * len(parts) / max(1, len(self.parts))))
+
     def __sub__(self, other: "Measure") -> "Measure":
         return Measure(self.parts - other.parts, min(self.cases, other.cases))
 
@@ -70,29 +74,47 @@ def half_width(by_seed: Sequence[Measure], looks: int = 1) -> float:
     return math.sqrt(over_seeds + per_image * shared)
 
 
-def mean_share(by_seed: Sequence[Measure]) -> tuple[float, float, float]:
-    """With its interval, which is never narrower than Wilson's for that share of all the seeds' cases."""
-    table = np.stack([measure.parts for measure in by_seed])
-    mean, half = float(table.mean()), half_width(by_seed)
-    if math.isnan(mean):
-        return mean, mean, mean
+def _mean(by_seed: Sequence[Measure]) -> float:
+    return float(np.mean([measure.parts for measure in by_seed]))
+
+
+def mean_share(by_seed: Sequence[Measure], distinct: Rows = EVERY_ROW) -> tuple[float, float, float]:
+    """With its interval from the `distinct` images, which is never narrower than Wilson's for that share of all the
+    seeds' cases."""
+    if math.isnan(value := _mean(by_seed)):
+        return value, value, value
+    by_seed = [measure[distinct] for measure in by_seed]
+    mean, half = _mean(by_seed), half_width(by_seed)
     # Near 0 and 1 the seeds may well fail on the same few images, so there those of one seed count.
     cases = max(measure.cases for measure in by_seed)
     low, high = wilson(
         min(max(mean, 0.0), 1.0), cases * (1 if min(mean, 1 - mean) * cases < FEWEST_CASES else len(by_seed))
     )
-    return mean, max(0.0, min(mean - half, low)), min(1.0, max(mean + half, high))
+    return value, max(0.0, min(mean - half, low, value)), min(1.0, max(mean + half, high, value))
 
 
-def lead(differences: Sequence[Measure], looks: int = 1, more_is_better: bool = True) -> dict[str, Any]:
-    """The mean difference, its interval, and a verdict: better, worse, equal, or undecided."""
-    if (cases := min(measure.cases for measure in differences)) < FEWEST_CASES:
+def lead(
+    differences: Sequence[Measure], looks: int = 1, more_is_better: bool = True, distinct: Rows = EVERY_ROW
+) -> dict[str, Any]:
+    """The mean difference, its interval from the `distinct` images, and a verdict: better, worse, equal, or
+    undecided."""
+    counted = [measure[distinct] for measure in differences]
+    if min(measure.cases for measure in counted) < FEWEST_CASES:
         return {"difference": math.nan, "low": math.nan, "high": math.nan, "verdict": "too few cases"}
-    mean = float(np.mean([measure.parts.mean() for measure in differences]))
-    # Models that agree on every image seen may still differ on about this share of others.
-    half = max(half_width(differences, looks), math.log(2 * looks / SIGNIFICANT) / cases)
-    if abs(mean) > half:
+    mean, (low, high) = _mean(differences), _interval_of_difference(counted, looks)
+    low, high = min(low, mean), max(high, mean)
+    if low > 0 or high < 0:
         verdict = "better" if (mean > 0) == more_is_better else "worse"
     else:
-        verdict = "equal" if abs(mean) + half <= EQUAL_WITHIN else "undecided"
-    return {"difference": mean, "low": max(-1.0, mean - half), "high": min(1.0, mean + half), "verdict": verdict}
+        verdict = "equal" if max(-low, high) <= EQUAL_WITHIN else "undecided"
+    return {"difference": mean, "low": max(-1.0, low), "high": min(1.0, high), "verdict": verdict}
+
+
+def _interval_of_difference(by_seed: Sequence[Measure], looks: int) -> tuple[float, float]:
+    parts, cases = by_seed[0].parts, min(measure.cases for measure in by_seed)
+    if len(by_seed) == 1 and cases == len(parts) and np.isin(parts, (-1, 0, 1)).all():  # two outcomes of each image
+        z = float(stats.norm.isf(SIGNIFICANT / 2 / looks))
+        return paired_interval(int((parts > 0).sum()), int((parts < 0).sum()), cases, z)
+    # Models that agree on every image seen may still differ on about this share of others.
+    half = max(half_width(by_seed, looks), math.log(2 * looks / SIGNIFICANT) / cases)
+    return _mean(by_seed) - half, _mean(by_seed) + half

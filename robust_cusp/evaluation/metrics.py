@@ -3,28 +3,49 @@
 import math
 
 import numpy as np
-from scipy import stats
+from scipy import optimize, stats
 
 FALSE_ALARM_RATE = 0.05
 SIGNIFICANT = 0.05
 RELIABLE_CATCH = 0.9
 """The share of successful attacks that a reliable detector catches."""
 _Z = float(stats.norm.ppf(1 - SIGNIFICANT / 2))
+Rows = np.ndarray | slice
+EVERY_ROW = slice(None)
 
 
-def share(hits: np.ndarray) -> tuple[float, float, float]:
-    """The share of true values, and Wilson's 95% interval for it. NaN if there are no values."""
-    count = len(hits)
-    if count == 0:
+def share(hits: np.ndarray, distinct: Rows = EVERY_ROW) -> tuple[float, float, float]:
+    """The share of true values, and Wilson's 95% interval for it from the `distinct` ones. NaN if there are none."""
+    if len(hits) == 0:
         return math.nan, math.nan, math.nan
-    value = int(np.sum(hits)) / count
-    return value, *wilson(value, count)
+    value, counted = int(np.sum(hits)) / len(hits), hits[distinct]
+    low, high = wilson(int(np.sum(counted)) / len(counted), len(counted))
+    return value, min(low, value), max(high, value)
 
 
 def wilson(value: float, count: int) -> tuple[float, float]:
     centre = (value + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
     half = _Z * math.sqrt(value * (1 - value) / count + _Z**2 / (4 * count**2)) / (1 + _Z**2 / count)
     return min(value, max(0.0, centre - half)), max(value, min(1.0, centre + half))
+
+
+def paired_interval(better: float, worse: float, count: int, z: float = _Z) -> tuple[float, float]:
+    """For the difference of two shares on the same images, from how many got better and worse.
+
+    This is Tango's score interval. Without half an image for continuity, it covers too little where changes are rare.
+    """
+
+    def excess(difference: float, side: int) -> float:
+        linear = (2 * count - better + worse) * difference - better - worse
+        root = math.sqrt(max(0, linear**2 + 8 * count * worse * difference * (1 - difference)))
+        likeliest_worse = (root - linear) / (4 * count)
+        variance = count * (2 * likeliest_worse + difference * (1 - difference))
+        return side * (count * difference - better + worse) - 0.5 - z * math.sqrt(max(0, variance))
+
+    def end(side: int) -> float:
+        return side if excess(side, side) <= 0 else optimize.brentq(excess, (better - worse) / count, side, (side,))
+
+    return end(-1), end(1)
 
 
 def auroc(positives: np.ndarray, negatives: np.ndarray) -> float:

@@ -31,6 +31,18 @@ def from_format_1(stored: dict[str, Any], samples: pd.DataFrame, gallery: dict[s
     return sweep
 
 
+def from_format_4(stored: dict[str, Any]) -> dict[str, Any]:
+    """`run.json` of this format or an earlier one, in which a conclusive run with no gate passed."""
+    return stored | {"verdict": "ungated"} if stored.get("verdict") == "pass" and not stored["gates"] else stored
+
+
+def counted_eps_in_format_4(sweep: Sweep) -> float:
+    """A threat of a suite counted at the largest epsilon that its gates on accuracy named, if they all named one."""
+    gates = [gate for gate in sweep.record.gates if gate.gate != "max-undetected"]
+    named = [gate.eps for gate in gates if gate.is_at_one_eps and gate.eps is not None]
+    return max(named) if named and len(named) == len(gates) else sweep.settings.eps[-1]
+
+
 def _checks(sweep: Sweep, model: ModelRecord, seen_by_check: dict[str, str], flat_scores: list[str]) -> Iterator[Check]:
     """Nothing tested whether the worst-case search had got past masked gradients, so no sign of them is cured."""
     for check, seen in seen_by_check.items():

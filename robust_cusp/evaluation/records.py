@@ -14,10 +14,11 @@ from robust_cusp.models.networks.record import TrainingRecord
 from robust_cusp.scores.names import OWN_SCORES
 from robust_cusp.threats.registry import DEFAULT_THREAT
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 TRAINED = "trained by robust-cusp"
 """The source of a model that the run itself trained."""
-Status = Literal["pass", "fail", "inconclusive"]
+Status = Literal["ungated", "pass", "inconclusive", "fail"]
+"""From the mildest to the gravest. A conclusive run with no gate is ungated."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class GateRecord(BaseModel):
     status: Status
     passed: bool
     reasons: list[str]
+    images_needed: int | None = None
+    """If the images were too few for a pass, how many distinct ones would settle it."""
     message: str
 
 
@@ -49,6 +52,18 @@ class DataRecord(BaseModel):
     available: int | None = None
     notes: list[str] = []
     is_sample: bool
+    copies: dict[int, int] = {}
+    """For each image that has the very pixels of an earlier one, that one's index."""
+
+
+class TargetClass(BaseModel):
+    """The images of the target's own class. They are not attacked, but count in clean accuracy."""
+
+    sha256: str
+    predictions: dict[int, int]
+    """By index."""
+    not_drawn: int
+    """How many more the test set has."""
 
 
 class ModelRecord(BaseModel):
@@ -82,6 +97,8 @@ class ModelRecord(BaseModel):
     """All that it was sent as a black box."""
     target: int | None = None
     """The class that the attacks aimed at."""
+    target_class: TargetClass | None = None
+    """None with no target, and before format 5."""
     surrogates: list[str] = []
     harden_with: list[str] | None = None
     """The options of `robust-cusp harden` for this model and its data, if it can be hardened."""
@@ -119,6 +136,26 @@ class RunRecord(BaseModel):
     device: str
     hardware: str
     processes: int
+    seconds: float = 0.0
+    """Of the attempt that finished it."""
+
+
+class JudgedRecord(RunRecord):
+    verdict: Status | None = None
+    """None until the run has been concluded, as are its gates and findings."""
+    gates: list[GateRecord] = []
+    findings: list[Finding] = []
+
+    @property
+    def status(self) -> Status:
+        """The verdict of a run that has been concluded."""
+        assert self.verdict is not None
+        return self.verdict
+
+    @property
+    def blocks_release(self) -> bool:
+        """The exit status is 1, and a JUnit test fails. With no gate, `attack` and `harden` ask for figures alone."""
+        return self.verdict in ("fail", "inconclusive") and (bool(self.gates) or self.kind not in ("attack", "harden"))
 
 
 class TrainRecord(RunRecord):
@@ -141,7 +178,7 @@ class HardeningRecord(BaseModel):
     weights: str = ""
 
 
-class SweepRecord(RunRecord):
+class SweepRecord(JudgedRecord):
     settings: SweepSettings
     seeds: dict[str, int]
     data: DataRecord
@@ -149,39 +186,31 @@ class SweepRecord(RunRecord):
     models_by_seed: dict[int, list[ModelRecord]] = {}
     """Empty unless there were several trainings."""
     passes: dict[str, int]
-    verdict: Status | None = None
-    """None until the sweep has been concluded, as are its gates and findings."""
-    gates: list[GateRecord] = []
-    findings: list[Finding] = []
     hardening: HardeningRecord | None = None
     """Only from `harden`, whose two models are the original and the hardened one."""
 
 
-class ComparisonRecord(RunRecord):
+class ComparisonRecord(JudgedRecord):
     old: str
     new: str
     settings: SweepSettings
     data: DataRecord
     max_drop: Limits | None
-    verdict: Status
     doubted: list[str]
     """The curves whose attacks may not have worked."""
     leading_eps: dict[str, float]
     """For each model, the epsilon that its first screen and its table of classes are about."""
-    gates: list[GateRecord] = []
-    findings: list[Finding] = []
     tables: list[str]
 
 
-class SuiteRecord(RunRecord):
+class SuiteRecord(JudgedRecord):
     data: DataRecord
     threats: list[str]
     """The folder of each threat's own review."""
+    counted_eps: list[float]
+    """The size at which each counts toward surviving them all."""
     fail_under: float | None
     """For the share that survives them all."""
-    verdict: Status
-    gates: list[GateRecord] = []
-    findings: list[Finding] = []
 
 
 class StudyRecord(RunRecord):

@@ -1,5 +1,6 @@
 """Two finished sweeps on the same images: what changed from the old to the new."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +12,9 @@ import pandas as pd
 from robust_cusp.attacks.checks.kinds import Check
 from robust_cusp.errors import InputError, unknown_name
 from robust_cusp.evaluation.intervals import Measure, lead
+from robust_cusp.evaluation.metrics import Rows
 from robust_cusp.evaluation.results import Sweep, with_interval
+from robust_cusp.evaluation.sample_size import Shortage, drop_shortage
 from robust_cusp.evaluation.settings import Limits, each_limit
 from robust_cusp.evaluation.verdicts import Gate, Verdict, accuracy_doubts, counted_doubts, held_at
 from robust_cusp.runtime.storage import digest_of
@@ -23,27 +26,9 @@ def _breaks(sweep: Sweep, model: str) -> pd.DataFrame:
     return sweep.breaks_of(model).fillna({"breaking_eps": np.inf})
 
 
-def _withstands(sweep: Sweep, model: str, eps: float) -> np.ndarray:
-    """At 0, being right: with a target, an image can be wrong and yet not broken."""
-    clean = sweep.clean[model]
-    return (_breaks(sweep, model)["breaking_eps"] > eps if eps else clean["prediction"] == clean["label"]).to_numpy()
-
-
-def paired_curve(old: Sweep, old_model: str, new: Sweep, new_model: str) -> pd.DataFrame:
-    """Both accuracies and their difference, clean and at each epsilon. The intervals hold for all epsilons together."""
-    epsilons, rows = [eps for eps in new.settings.eps if eps], []
-    for eps in (0.0, *epsilons):
-        was, now = _withstands(old, old_model, eps), _withstands(new, new_model, eps)
-        found = lead([Measure.of(now) - Measure.of(was)], len(epsilons) if eps else 1)
-        rows.append(
-            {"eps": eps, "n": len(now)}
-            | with_interval("old_accuracy", was)
-            | with_interval("new_accuracy", now)
-            | found
-            | {"difference": (int(now.sum()) - int(was.sum())) / len(now)}
-            | {"worse": int((was & ~now).sum()), "better": int((now & ~was).sum())}
-        )
-    return pd.DataFrame(rows)
+def _withstands(sweep: Sweep, model: str, eps: float) -> pd.Series:
+    """By index. At 0, being right: with a target, an image can be wrong and yet not broken."""
+    return _breaks(sweep, model)["breaking_eps"] > eps if eps else sweep.right_when_clean(model)
 
 
 @dataclass(frozen=True)
@@ -56,7 +41,10 @@ class Pair:
     def require_alike(self) -> None:
         old, new = _conditions(self.old, self.old_model), _conditions(self.new, self.model)
         differences = [f"{name}: {old[name]} in OLD and {new[name]} in NEW" for name in old if old[name] != new[name]]
-        if not differences and self.old.models[self.old_model].data_sha256 != self.new.models[self.model].data_sha256:
+        records = self.old.models[self.old_model], self.new.models[self.model]
+        attacked = {record.data_sha256 for record in records}
+        of_target = {record.target_class.sha256 for record in records if record.target_class}
+        if not differences and max(len(attacked), len(of_target)) > 1:
             names = (f"{one.record.data.name} with --seed {one.settings.seed}" for one in (self.old, self.new))
             differences = ["the images or their labels: {} in OLD and {} in NEW".format(*names)]
         if differences:
@@ -65,9 +53,29 @@ class Pair:
                 "the other's data and settings."
             )
 
+    def outcomes(self, eps: float) -> tuple[np.ndarray, np.ndarray, Rows]:
+        """Which images the old and the new model keep, and which of them are distinct."""
+        was, now = _withstands(self.old, self.old_model, eps), _withstands(self.new, self.model, eps)
+        was, now = was.align(now, join="inner")
+        knows_copies = self.new if self.new.record.data.copies else self.old
+        return was.to_numpy(), now.to_numpy(), knows_copies.distinct_among(now.index)
+
     @cached_property
     def curve(self) -> pd.DataFrame:
-        return paired_curve(self.old, self.old_model, self.new, self.model)
+        """Both accuracies and their difference, clean and at each epsilon. The intervals hold for all epsilons
+        together."""
+        epsilons, rows = [eps for eps in self.new.settings.eps if eps], []
+        for eps in (0.0, *epsilons):
+            was, now, distinct = self.outcomes(eps)
+            rows.append(
+                {"eps": eps, "n": len(now)}
+                | with_interval("old_accuracy", was, distinct)
+                | with_interval("new_accuracy", now, distinct)
+                | lead([Measure.of(now) - Measure.of(was)], len(epsilons) if eps else 1, distinct=distinct)
+                | {"difference": (int(now.sum()) - int(was.sum())) / len(now)}
+                | {"worse": int((was & ~now).sum()), "better": int((now & ~was).sum())}
+            )
+        return pd.DataFrame(rows)
 
     @cached_property
     def doubts(self) -> dict[str, tuple[Check, ...]]:
@@ -75,32 +83,44 @@ class Pair:
         return {"old": counted_doubts(self.old, self.old_model), "new": counted_doubts(self.new, self.model)}
 
     @property
-    def is_a_trade(self) -> bool:
-        """Hardening pays for robustness with clean accuracy. It is a trade if it clearly gains over twice what it
-        pays, which one class for every image does not."""
-        attacked = self.curve.iloc[1:]
-        gains = attacked.loc[attacked["verdict"] == "better", "difference"]
-        return bool((gains > -2 * self.curve["difference"][0]).any())
-
-    @property
-    def weak_attacks(self) -> tuple[Check, ...]:
-        is_weak = not self.new.models[self.model].has_strong_attack
-        return (Check("weak-attacks", "These attacks alone cannot show that a model is robust."),) * is_weak
+    def limitations(self) -> list[Check]:
+        """Why no gate can pass on these runs, though each is conclusive."""
+        records, found = (self.old.models[self.old_model], self.new.models[self.model]), []
+        if not records[1].has_strong_attack:
+            found.append(Check("weak-attacks", "These attacks alone cannot show that a model is robust."))
+        if any(record.target is not None and record.target_class is None for record in records):
+            seen = "A run of an earlier release left the target's own images out of its clean accuracy."
+            found.append(Check("target-class-left-out", seen))
+        return found
 
     def gates(self, limits: Limits | None) -> Iterator[Gate]:
+        """A plain limit holds on clean images and at each epsilon, except where another limit names it."""
         curve = self.curve.set_index("eps").assign(drop=lambda rows: 0.0 - rows["difference"])
-        attacked, doubts = curve.iloc[1:], self.doubts["new"] + self.doubts["old"] + self.weak_attacks
-        if attacked.empty and limits is not None:
+        if len(curve) == 1 and limits is not None:
             raise InputError("A gate needs an attack, and epsilon 0 allows none. Compare runs with an --eps above 0.")
-        for limit, named in each_limit(limits):
-            rows = attacked if named is None and self.is_a_trade else curve
-            eps, drop = held_at(rows, None if named is None else _in_run(named, curve.index), "drop")
-            # A drop from a figure that may be too high proves nothing.
-            is_missed = drop > limit and not (eps and accuracy_doubts(self.old, self.old_model))
-            images = int(curve["n"].iloc[0])
-            yield Gate(
-                "max-drop", self.model, limit, eps, named is not None, drop, images, Verdict.of(not is_missed, doubts)
-            )
+        named = {typed: _in_run(typed, curve.index) for _, typed in each_limit(limits) if typed is not None}
+        for limit, typed in each_limit(limits):
+            rows = curve.drop(index=list(named.values())) if typed is None else curve.loc[[named[typed]]]
+            if len(rows):
+                yield self._gate(limit, rows, is_at_one_eps=typed is not None)
+
+    def _gate(self, limit: float, rows: pd.DataFrame, is_at_one_eps: bool) -> Gate:
+        # A drop from a figure that may be too high proves nothing.
+        proven = rows[rows.index == 0] if accuracy_doubts(self.old, self.old_model) else rows
+        is_missed = bool((proven["drop"] > limit).any())
+        eps, drop = held_at(proven if is_missed else rows, None, "drop")
+        shortages = {at: found for at in rows.index if drop <= limit and (found := self._shortage(limit, at))}
+        if shortages:
+            eps = max(shortages, key=lambda at: shortages[at].needed or math.inf)
+        doubts = (*self.doubts["new"], *self.doubts["old"], *self.limitations)
+        verdict = Verdict.of_gate(not is_missed, doubts, shortages.get(eps))
+        row = rows.loc[eps]
+        return Gate("max-drop", self.model, limit, eps, is_at_one_eps, row["drop"], int(row["n"]), verdict)
+
+    def _shortage(self, limit: float, eps: float) -> Shortage | None:
+        was, now, distinct = self.outcomes(eps)
+        not_drawn = max(run.not_drawn(with_target_class=eps == 0) for run in (self.old, self.new))
+        return drop_shortage(was[distinct], now[distinct], limit, not_drawn)
 
     def leading_eps(self, gates: list[Gate]) -> float:
         """That of a missed gate; or else where accuracy fell most; or, if it fell nowhere, rose most."""
@@ -111,8 +131,9 @@ class Pair:
 
     def classes(self, eps: float) -> pd.DataFrame:
         old, new = _withstands(self.old, self.old_model, eps), _withstands(self.new, self.model, eps)
-        right = pd.DataFrame({"old_accuracy": old, "new_accuracy": new})
-        table = (groups := right.groupby(self.new.clean[self.model]["label"].to_numpy())).mean()
+        labels = self.new.clean[self.model]["label"]
+        right = pd.DataFrame({"old_accuracy": old, "new_accuracy": new}, labels.index)
+        table = (groups := right.groupby(labels.to_numpy())).mean()
         table.insert(0, "n", groups.size())
         table.insert(0, "class_name", table.index.map(self.new.models[self.model].class_name))
         table = table.assign(eps=eps, difference=table["new_accuracy"] - table["old_accuracy"])

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from robust_cusp.attacks.registry import ADAPTIVE, OUTSIDERS, TRANSFER, WORST_CASE, stops_at_boundary
+from robust_cusp.attacks.registry import ADAPTIVE, CLEAN, OUTSIDERS, TRANSFER, WORST_CASE, stops_at_boundary
 from robust_cusp.evaluation.intervals import Measure, lead
-from robust_cusp.evaluation.metrics import auroc, holm, paired_p_value, share
+from robust_cusp.evaluation.metrics import EVERY_ROW, Rows, auroc, holm, paired_p_value, share
 from robust_cusp.evaluation.records import ComparisonRecord, Evidence, ModelRecord, StudyRecord, SweepRecord
 from robust_cusp.evaluation.saved_images import ImageFolder
 from robust_cusp.evaluation.settings import SweepSettings
@@ -24,8 +24,8 @@ SOFTMAX = "max-softmax"
 BOUNDED_DETECTION = ("tpr_at_5fpr", "undetected_error", "false_alarms")
 
 
-def with_interval(name: str, hits: Any) -> dict[str, float]:
-    return dict(zip((name, f"{name}_low", f"{name}_high"), share(np.asarray(hits)), strict=True))
+def with_interval(name: str, hits: Any, distinct: Rows) -> dict[str, float]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), share(np.asarray(hits), distinct), strict=True))
 
 
 def is_wrong(rows: pd.DataFrame) -> pd.Series:
@@ -61,6 +61,31 @@ class Sweep:
         rows = self.samples[self.samples["attack"] == "clean"]
         return {name: rows[rows["model"] == name].set_index("index") for name in self.models}
 
+    def distinct_among(self, index: Any) -> Rows:
+        """Of the images with these indices, one for each set of exact copies."""
+        if not (copies := self.record.data.copies):
+            return EVERY_ROW
+        return ~pd.Index([copies.get(image, image) for image in index]).duplicated()
+
+    @cached_property
+    def distinct(self) -> Rows:
+        """The same, of all attacked images."""
+        return self.distinct_among(next(iter(self.clean.values())).index.unique())
+
+    def not_drawn(self, with_target_class: bool = False) -> int:
+        """How many test images `--samples` left out."""
+        available, target_class = self.record.data.available or 0, self.record.models[0].target_class
+        left = max(0, available - (self.settings.samples or available))
+        return left - target_class.not_drawn if target_class and not with_target_class else left
+
+    def right_when_clean(self, model: str) -> pd.Series:
+        """By index, with the images of the target's class."""
+        record, clean = self.models[model], self.clean[model]
+        right = clean["prediction"] == clean["label"]
+        if not (record.target_class and record.target_class.predictions):
+            return right
+        return pd.concat([right, pd.Series(record.target_class.predictions) == record.target]).sort_index()
+
     def rows(self, model: str, attack: str, eps: float) -> pd.DataFrame:
         samples = self.samples
         return samples[(samples["model"] == model) & (samples["attack"] == attack) & (samples["eps"] == eps)]
@@ -93,8 +118,8 @@ class Sweep:
         return pd.DataFrame(
             dict(zip(KEYS, key, strict=True))
             | {"n": len(right)}
-            | with_interval("accuracy", right)
-            | with_interval("accuracy_drop", ~is_wrong(self.clean[key[0]]).to_numpy() & ~right)
+            | with_interval("accuracy", right, self.distinct)
+            | with_interval("accuracy_drop", ~is_wrong(self.clean[key[0]]).to_numpy() & ~right, self.distinct)
             for key, right in self.right.items()
         )
 
@@ -123,9 +148,9 @@ class Sweep:
         clean, broken = self.clean[model], self.broken(model, attacked)
         return (
             {"n_adversarial": len(broken), "auroc": auroc(broken[score].to_numpy(), clean[score].to_numpy())}
-            | with_interval("tpr_at_5fpr", is_flagged(broken, score))
-            | with_interval("undetected_error", self.undetected(model, attacked, score))
-            | with_interval("false_alarms", is_flagged(clean, score))
+            | with_interval("tpr_at_5fpr", is_flagged(broken, score), self.distinct_among(broken["index"]))
+            | with_interval("undetected_error", self.undetected(model, attacked, score), self.distinct)
+            | with_interval("false_alarms", is_flagged(clean, score), self.distinct)
         )
 
     @cached_property
@@ -159,7 +184,7 @@ class Sweep:
             if score != SOFTMAX and score in (record.method_score, *record.targets) and (*cell, SOFTMAX) in by_seed[0]:
                 for measure, more_is_better in DETECTION_MEASURES.items():
                     differences = [own[*cell, score][measure] - own[*cell, SOFTMAX][measure] for own in by_seed]
-                    found = lead(differences, len(self.settings.eps), more_is_better)
+                    found = lead(differences, len(self.settings.eps), more_is_better, self.distinct)
                     ahead = {"better": score, "worse": SOFTMAX}.get(found["verdict"])
                     if ahead and any(sweep.models[record.name].doubts(ahead) for sweep in self.trainings):
                         found["verdict"] = "inconclusive"
@@ -190,7 +215,7 @@ class Sweep:
     def envelope(self) -> pd.DataFrame:
         """Accuracy against all attacks in the run's norm together, taken image by image."""
         return pd.DataFrame(
-            {"model": model, "eps": eps} | with_interval("accuracy", ~(rows["breaking_eps"] <= eps))
+            {"model": model, "eps": eps} | with_interval("accuracy", ~(rows["breaking_eps"] <= eps), self.distinct)
             for model, rows in self.breaks.groupby("model", sort=False, observed=True)
             for eps in self.settings.eps
         )
@@ -210,21 +235,29 @@ class Sweep:
             shown[f"accuracy{name}"] = 1 - rows[f"accuracy{other}"]
         return shown
 
-    def plain_accuracy(self, model: str, attack: str = "clean", eps: float = 0.0) -> dict[str, float]:
-        """With its interval. An attack that aims at a target does not try to lower it."""
+    def plain_accuracy(self, model: str) -> dict[str, float]:
+        """On all clean images, whatever the attacks aim at."""
+        right = self.right_when_clean(model)
+        return {"n": len(right)} | with_interval("accuracy", right, self.distinct_among(right.index))
+
+    def _accuracy_beside_a_target(self, model: str, attack: str, eps: float) -> dict[str, float]:
+        """A mere by-product under attack, since aiming at a target does not try to lower it."""
+        if attack == CLEAN:
+            return self.plain_accuracy(model) | {"accuracy_drop": 0.0}
         clean, rows = self.clean[model], self.rows(model, attack, eps)
-        is_lost = clean.index.isin(rows["index"][rows["prediction"] != rows["label"]])
-        return with_interval("accuracy", (clean["prediction"] == clean["label"]).to_numpy() & ~is_lost)
+        was_right = (clean["prediction"] == clean["label"]).to_numpy()
+        right = was_right & ~clean.index.isin(rows["index"][rows["prediction"] != rows["label"]])
+        drop = {"n": len(right), "accuracy_drop": was_right.mean() - right.mean()}
+        return drop | with_interval("accuracy", right, self.distinct)
 
     def _with_target_rates(self, tables: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
         def rates(table: pd.DataFrame) -> pd.DataFrame:
             return self.as_shown(table).rename(columns=lambda name: name.replace("accuracy", "target_rate"))
 
         summary = tables["summary"]
-        plain = pd.DataFrame(self.plain_accuracy(row.model, row.attack, row.eps) for row in summary.itertuples())
-        clean = plain["accuracy"].groupby(summary["model"]).transform("first")
+        plain = pd.DataFrame(map(self._accuracy_beside_a_target, summary["model"], summary["attack"], summary["eps"]))
         target_rates = rates(summary.drop(columns="accuracy_drop")).filter(like="target_rate")
-        tables["summary"] = summary.assign(**plain, accuracy_drop=clean - plain["accuracy"]).join(target_rates)
+        tables["summary"] = summary.assign(**plain).join(target_rates)
         if "queries" in tables:
             tables["queries"] = rates(tables["queries"])
         if (comparison := tables.get("comparison")) is not None:
@@ -277,10 +310,10 @@ class Sweep:
     @cached_property
     def comparison(self) -> pd.DataFrame:
         """Each model against the first, on the same images. `p_holm` allows for all of that pair's rows."""
-        reference = next(iter(self.models))
+        reference, once = next(iter(self.models)), self.distinct
         table = pd.DataFrame(
             [
-                (model, reference, *cell, right.mean() - other.mean(), paired_p_value(right, other))
+                (model, reference, *cell, right.mean() - other.mean(), paired_p_value(right[once], other[once]))
                 for (model, *cell), right in self.right.items()
                 if model != reference and (other := self.right.get((reference, *cell))) is not None
             ],
@@ -308,7 +341,8 @@ class Sweep:
             if key["attack"] in OUTSIDERS or (key["attack"] == WORST_CASE and self.models[key["model"]].queries):
                 needed = rows["queries"].fillna(limit).clip(upper=limit).where(is_wrong(rows))
                 table += [
-                    key | {"queries": step} | with_interval("accuracy", ~(needed <= step)) for step in (*steps, limit)
+                    key | {"queries": step} | with_interval("accuracy", ~(needed <= step), self.distinct)
+                    for step in (*steps, limit)
                 ]
         return pd.DataFrame(table)
 

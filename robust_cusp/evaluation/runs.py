@@ -15,7 +15,7 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from robust_cusp.errors import InputError, first_line
-from robust_cusp.evaluation.migrations import from_format_1
+from robust_cusp.evaluation.migrations import counted_eps_in_format_4, from_format_1, from_format_4
 from robust_cusp.evaluation.records import (
     FORMAT_VERSION,
     ComparisonRecord,
@@ -258,8 +258,12 @@ def read_run(folder: Path) -> Finished:
         for name, checksum in record.get("files", {}).items():
             if _checksum(folder / name) != checksum:
                 raise ValueError(f"{name} is not as it was written")
+        record = from_format_4(record) if record["format_version"] <= 4 else record
         if record["kind"] == "suite":
-            return Suite(SuiteRecord(**record), [cast(Sweep, read_run(folder / name)) for name in record["threats"]])
+            sweeps = [cast(Sweep, read_run(folder / name)) for name in record["threats"]]
+            if record["format_version"] == 4:
+                record["counted_eps"] = list(map(counted_eps_in_format_4, sweeps))
+            return Suite(SuiteRecord(**record), sweeps)
         gallery = _read_arrays(folder / "gallery.npz")
         if "tables" in record:
             tables = {name: _read_csv(folder / f"{name}.csv") for name in record["tables"]}

@@ -63,13 +63,13 @@ class SeedSweep(Sweep):
             clean = self._accuracies[cell[0], CLEAN, self.norm, 0.0]
             drops = [before - after for before, after in zip(clean, by_seed, strict=True)]
             key = dict(zip(KEYS, cell, strict=True)) | {"n": by_seed[0].cases}
-            table.append(key | _bounded("accuracy", by_seed) | _bounded("accuracy_drop", drops))
+            table.append(key | self._bounded("accuracy", by_seed) | self._bounded("accuracy_drop", drops))
         return pd.DataFrame(table)
 
     @cached_property
     def envelope(self) -> pd.DataFrame:
         return pd.DataFrame(
-            {"model": model, "eps": eps} | _bounded("accuracy", [Measure.of(~(sizes <= eps)) for sizes in by_seed])
+            {"model": model, "eps": eps} | self._bounded("accuracy", [Measure.of(~(sizes <= eps)) for sizes in by_seed])
             for model in self.models
             for by_seed in [[one.breaks_of(model)["breaking_eps"] for one in self.trainings]]
             for eps in self.settings.eps
@@ -84,7 +84,7 @@ class SeedSweep(Sweep):
             row = dict(zip([*KEYS, "score"], cell, strict=True)) | {"auroc": mean_share(measures["auroc"])[0]}
             row["n_adversarial"] = sum(measure.cases for measure in measures["tpr_at_5fpr"]) / len(by_seed)
             for name in BOUNDED_DETECTION:
-                row |= _bounded(name, measures[name])
+                row |= self._bounded(name, measures[name])
             table.append(row)
         return pd.DataFrame(table, columns=self.trainings[0].alarms.columns)
 
@@ -94,7 +94,7 @@ class SeedSweep(Sweep):
         reference, table = next(iter(self.models)), []
         for (model, attack, norm, eps), measure, differences in self._differences(reference):
             looks = 1 if attack == CLEAN else len(self.settings.eps)
-            found = lead(differences, looks, DETECTION_MEASURES.get(measure, True))
+            found = lead(differences, looks, DETECTION_MEASURES.get(measure, True), self.distinct)
             if (ahead := {"better": model, "worse": reference}.get(found["verdict"])) and eps:
                 scores = [self.models[ahead].method_score] * (measure != "accuracy")
                 if not all(may_claim_a_lead(sweep, ahead, attack, *scores) for sweep in self.trainings):
@@ -113,6 +113,9 @@ class SeedSweep(Sweep):
                 for name in DETECTION_MEASURES if set(keys) <= measures[0].keys() else ():
                     yield cell, name, [own[keys[0]][name] - own[keys[1]][name] for own in measures]
 
+    def _bounded(self, name: str, by_seed: Sequence[Measure]) -> dict[str, float]:
+        return dict(zip((name, f"{name}_low", f"{name}_high"), mean_share(by_seed, self.distinct), strict=True))
+
     def each_seeds(self, name: str) -> pd.DataFrame:
         """One of a sweep's tables, for each seed in turn."""
         tables = {seed: getattr(sweep, name) for seed, sweep in self.by_seed.items()}
@@ -130,10 +133,6 @@ class SeedSweep(Sweep):
         }
         leads = {"methods": self.methods, "against_softmax": self.against_softmax}
         return tables | {name: table for name, table in leads.items() if len(table)}
-
-
-def _bounded(name: str, by_seed: Sequence[Measure]) -> dict[str, float]:
-    return dict(zip((name, f"{name}_low", f"{name}_high"), mean_share(by_seed), strict=True))
 
 
 def _beside_the_worst_case(methods: pd.DataFrame) -> pd.DataFrame:

@@ -1,18 +1,19 @@
-"""Pass, fail or inconclusive. A break is proof; that no break was found counts only if the attack could work."""
+"""The verdict. A break is proof; that none was found counts only if the attack could work, and on enough images."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 
 from robust_cusp.attacks.checks.kinds import Check
-from robust_cusp.attacks.registry import TRANSFER, WORST_CASE
+from robust_cusp.attacks.registry import ADAPTIVE, TRANSFER, WORST_CASE
 from robust_cusp.evaluation.detectors import DetectorVerdict, detector_verdict
 from robust_cusp.evaluation.metrics import SIGNIFICANT
 from robust_cusp.evaluation.records import Status
 from robust_cusp.evaluation.results import Sweep
+from robust_cusp.evaluation.sample_size import Shortage, share_shortage
 from robust_cusp.evaluation.settings import each_limit
 
 
@@ -21,10 +22,18 @@ class Verdict:
     status: Status
     reasons: tuple[Check, ...] = ()
     """The failed checks that leave it inconclusive."""
+    shortage: Shortage | None = None
+    """Why its images cannot give a pass."""
 
     @classmethod
-    def of(cls, met: bool, doubts: tuple[Check, ...]) -> "Verdict":
-        return cls("fail") if not met else cls("inconclusive", doubts) if doubts else cls("pass")
+    def of_gate(cls, met: bool, doubts: tuple[Check, ...], shortage: Shortage | None) -> "Verdict":
+        if not met:
+            return cls("fail")
+        return cls("inconclusive", doubts, shortage) if doubts or shortage else cls("pass")
+
+    @classmethod
+    def without_gate(cls, doubts: tuple[Check, ...]) -> "Verdict":
+        return cls("inconclusive", doubts) if doubts else cls("ungated")
 
 
 @dataclass(frozen=True)
@@ -42,10 +51,8 @@ class Gate:
 @dataclass(frozen=True)
 class Outcome:
     status: Status
-    """The worst gate's. With no gate, pass means only that every figure has grounds."""
+    """The worst gate's. With no gate, whether every figure has grounds."""
     gates: list[Gate]
-    accuracy: dict[str, Verdict]
-    """For each model, whether its accuracies under attack have grounds."""
     detectors: list[DetectorVerdict]
     leads: pd.DataFrame
     """The significant rows of the comparison. `stands` is false where the model ahead may only have hidden its
@@ -53,16 +60,15 @@ class Outcome:
 
 
 def decide(sweep: Sweep) -> Outcome:
-    accuracy = {model: Verdict.of(True, accuracy_doubts(sweep, model)) for model in sweep.models}
     detectors = [
         detector_verdict(sweep, model, score) for model, record in sweep.models.items() for score in record.scores
     ]
     gates = gates_of(sweep)
     verdicts = [gate.verdict for gate in gates] or [
-        *accuracy.values(),
-        *(Verdict.of(True, detector.doubts) for detector in detectors),
+        *(Verdict.without_gate(accuracy_doubts(sweep, model)) for model in sweep.models),
+        *(Verdict.without_gate(detector.doubts) for detector in detectors),
     ]
-    return Outcome(worst_status(verdict.status for verdict in verdicts), gates, accuracy, detectors, _leads(sweep))
+    return Outcome(worst_status(verdict.status for verdict in verdicts), gates, detectors, _leads(sweep))
 
 
 def counted_doubts(sweep: Sweep, model: str) -> tuple[Check, ...]:
@@ -78,7 +84,7 @@ def counted_doubts(sweep: Sweep, model: str) -> tuple[Check, ...]:
 
 
 def worst_status(statuses: Iterable[Status]) -> Status:
-    return max(statuses, key=["pass", "inconclusive", "fail"].index)
+    return max(statuses, key=get_args(Status).index)
 
 
 def accuracy_doubts(sweep: Sweep, model: str) -> tuple[Check, ...]:
@@ -97,18 +103,27 @@ def gates_of(sweep: Sweep) -> list[Gate]:
 
 def _gates(sweep: Sweep, model: str) -> Iterator[Gate]:
     images, record = len(sweep.clean[model]), sweep.models[model]
+
+    def withstood(named: float | None) -> tuple[float, np.ndarray]:
+        eps = held_at(sweep.curve(model), named, "accuracy", lowest=True)[0]
+        return eps, ~(sweep.breaks_of(model)["breaking_eps"] <= eps).to_numpy()
+
+    def shortage(good: np.ndarray, least: float) -> Shortage | None:
+        return share_shortage(good[sweep.distinct], least, sweep.not_drawn())
+
     for limit, named in each_limit(sweep.settings.fail_under):
-        eps, value = held_at(sweep.curve(model), named, "accuracy", lowest=True)
-        verdict = Verdict.of(value >= limit, record.doubts())
+        eps, good = withstood(named)
+        verdict = Verdict.of_gate((value := float(good.mean())) >= limit, record.doubts(), shortage(good, limit))
         yield Gate("fail-under", model, limit, eps, named is not None, value, images, verdict)
     for limit, named in each_limit(sweep.settings.max_target_rate):
-        eps, withstood = held_at(sweep.curve(model), named, "accuracy", lowest=True)
-        value = (images - round(withstood * images)) / images
-        verdict = Verdict.of(value <= limit, record.doubts())
+        eps, good = withstood(named)
+        verdict = Verdict.of_gate((value := float((~good).mean())) <= limit, record.doubts(), shortage(good, 1 - limit))
         yield Gate("max-target-rate", model, limit, eps, named is not None, value, images, verdict)
     for limit, named in each_limit(sweep.settings.max_undetected):
-        eps, value = held_at(sweep.slipped(model), named, "undetected_error")
-        verdict = Verdict.of(value <= limit, record.doubts(*record.targets))
+        eps, value = held_at(slipped := sweep.slipped(model), named, "undetected_error")
+        attacked, score = sweep.rows(model, ADAPTIVE, eps), slipped.loc[eps, "score"]
+        good = ~sweep.undetected(model, attacked[attacked["target_score"] == score], score)
+        verdict = Verdict.of_gate(value <= limit, record.doubts(*record.targets), shortage(good, 1 - limit))
         yield Gate("max-undetected", model, limit, eps, named is not None, value, images, verdict)
 
 

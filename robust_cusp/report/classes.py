@@ -30,7 +30,7 @@ def weakest_classes(sweep: Sweep, model: str) -> WeakClasses:
         became = rows.loc[(rows["breaking_eps"] > 0) & (rows["breaking_eps"] <= eps), "prediction"].value_counts()
         table.append(
             {"name": names[label], "label": label, "n": len(rows), "clean": float((rows["breaking_eps"] != 0).mean())}
-            | with_interval("accuracy", ~(rows["breaking_eps"] <= eps))
+            | with_interval("accuracy", ~(rows["breaking_eps"] <= eps), sweep.distinct_among(rows.index))
             | {
                 "becomes": ", ".join(
                     f"{sweep.models[model].class_name(other)} ({count})" for other, count in became.head(3).items()

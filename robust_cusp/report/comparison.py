@@ -6,16 +6,16 @@ from typing import Any
 
 import pandas as pd
 
-from robust_cusp.evaluation.records import Finding
+from robust_cusp.evaluation.records import ComparisonRecord, Finding
 from robust_cusp.evaluation.releases import Pair
 from robust_cusp.evaluation.results import Comparison
-from robust_cusp.evaluation.settings import each_limit
+from robust_cusp.evaluation.settings import Limits, each_limit
 from robust_cusp.evaluation.verdicts import Gate
 from robust_cusp.report import curves, style
 from robust_cusp.report.brief import Brief
-from robust_cusp.report.gates import gate_finding, gate_record, plain_heading, tone_of
+from robust_cusp.report.gates import copies_findings, gate_finding, gate_record, plain_heading
 from robust_cusp.report.overview import KeyFigure, Overview
-from robust_cusp.report.steps import Step
+from robust_cusp.report.steps import Step, more_images
 from robust_cusp.report.style import CaptionedFigure
 from robust_cusp.report.tables import Table
 from robust_cusp.report.wording import eps_in_words, percent
@@ -28,11 +28,8 @@ _UNDER_ATTACK = {
     (True, False): "is less accurate than {} under attack",
     (True, True): "is less accurate than {} under some attacks, and more under others",
 }
-_STEPS = {
-    "fail": Step("Hold the release back, and look at the classes and images that got worse."),
-    "inconclusive": Step("Repeat the run that is in doubt, once its cause is mended."),
-    "ungated": Step("To make this a gate, add the drop that you would accept, such as --max-drop 0.02."),
-}
+# A limit must lie above the measured drop for a sample to clear it.
+_ROOM_FOR_CHANCE = 1.5
 _WHEN_CLEAN = {"better": " It is more accurate on clean images.", "worse": " It is less accurate on clean images."}
 
 
@@ -42,10 +39,8 @@ def comparison_findings(pairs: list[Pair], gates: list[Gate]) -> list[Finding]:
         for side, (check, *_) in ((side, doubts) for side, doubts in pair.doubts.items() if doubts):
             message = f"The {side} run of {pair.model} is inconclusive. {str(check.seen).rstrip('.')}. {check.advice}"
             found.append(Finding(check.id, "warning", message.strip()))
-        found += [Finding(check.id, "warning", f"{check.seen} {check.advice}") for check in pair.weak_attacks]
-        if gates and pair.is_a_trade and (loss := -pair.curve["difference"][0]) > min(gate.limit for gate in gates):
-            message = f"{pair.model} lost {100 * loss:.1f} points on clean images. It gained far more under attack"
-            found.append(Finding("trade", "warning", f"{message}, so only a gate at @0 counts that."))
+        found += [Finding(check.id, "warning", f"{check.seen} {check.advice}") for check in pair.limitations]
+        found += copies_findings(pair.new.record.data) or copies_findings(pair.old.record.data)
         if (record := pair.new.models[pair.model]).queries and pair.new.settings.follows_gradients:
             limit = f"within {pair.new.settings.query_limit:,} queries an image"
             message = f"{pair.model} was attacked through its {record.access} alone, {limit}."
@@ -108,15 +103,25 @@ def comparison_brief(comparison: Comparison) -> Brief:
         ]
     if is_one:
         sentences.append(f"The attacker may {eps_in_words(record.settings.norm, eps)}.")
-    tone = tone_of(record.verdict, bool(record.gates))
-    overview = Overview(
-        plain_heading(record.verdict, bool(record.gates)),
-        tone,
-        sentences,
-        figures,
-        [_STEPS[tone]] if tone in _STEPS else [],
-    )
+    overview = Overview(plain_heading(record), record.status, sentences, figures, list(_next_steps(record)))
     return Brief(overview, record.findings, [_difference_table(comparison), classes_table(comparison, most=5)])
+
+
+def _next_steps(record: ComparisonRecord) -> Iterator[Step]:
+    if record.status == "ungated":
+        yield Step("To make this a gate, add the drop that you would accept, such as --max-drop 0.02.")
+    if failed := [gate for gate in record.gates if gate.status == "fail"]:
+        yield Step("Hold the release back, and look at the classes and images that got worse.")
+    if losses := [gate.value for gate in failed if gate.eps == 0 and not gate.is_at_one_eps]:
+        loss = max(losses)
+        yield Step(
+            f"Clean accuracy fell by {100 * loss:.1f} points. To accept that, add a limit for clean images above it, "
+            f"such as --max-drop {min(1, math.ceil(100 * _ROOM_FOR_CHANCE * loss) / 100):g}@0."
+        )
+    if record.doubted:
+        yield Step("Repeat the run that is in doubt, once its cause is mended.")
+    is_sampled = (record.settings.samples or math.inf) < (record.data.available or 0)
+    yield from more_images(record.gates, is_sampled)
 
 
 def _joined(title: str, header: list[str], rows: list[list[str]], comparison: Comparison, words: int) -> Table:
@@ -179,6 +184,14 @@ def comparison_context(comparison: Comparison) -> dict[str, Any]:
     }
 
 
+def _gated_rows(curve: pd.DataFrame, named: float | None, limits: Limits | None) -> list[pd.Series]:
+    """The epsilons at which a limit is drawn."""
+    if named is not None:
+        return [_nearest(curve, named)]
+    replaced = {_nearest(curve, eps).name for _, eps in each_limit(limits) if eps is not None}
+    return [row for eps, row in curve.iloc[1:].iterrows() if eps not in replaced]
+
+
 def comparison_figures(comparison: Comparison) -> dict[str, CaptionedFigure]:
     record, both, clean, doubted = comparison.record, {}, {}, []
     for model, curve in _curves(comparison):
@@ -191,7 +204,7 @@ def comparison_figures(comparison: Comparison) -> dict[str, CaptionedFigure]:
         (row["old_accuracy"] - limit, float(row.name))
         for limit, named in limits
         for _, curve in _curves(comparison)
-        for row in ([row for _, row in curve.iloc[1:].iterrows()] if named is None else [_nearest(curve, named)])
+        for row in _gated_rows(curve, named, record.max_drop)
     ]
     difference, ((axes,),) = style.grid(1, 1, width=4.4)
     axes.axhline(0, color="black", linewidth=0.8)

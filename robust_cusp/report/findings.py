@@ -15,7 +15,7 @@ from robust_cusp.evaluation.seeds import SeedSweep
 from robust_cusp.evaluation.verdicts import Outcome, accuracy_doubts, decide, worst_status
 from robust_cusp.report.checks import check_findings
 from robust_cusp.report.detectors import detector_reason
-from robust_cusp.report.gates import gate_finding, gate_record
+from robust_cusp.report.gates import copies_findings, gate_finding, gate_record
 from robust_cusp.report.hardening import hardening_findings
 from robust_cusp.report.headlines import robustness_headline
 from robust_cusp.report.leads import method_findings, softmax_findings
@@ -256,6 +256,7 @@ def _inputs(sweep: Sweep) -> Iterator[Finding]:
     """What the readers decided."""
     if notes := sweep.record.data.notes:
         yield Finding("inputs", "info", f"{sweep.record.data.name}: {' '.join(notes)}")
+    yield from copies_findings(sweep.record.data)
     for model, record in sweep.models.items():
         if record.notes:
             yield Finding("inputs", "info", f"{model}: {' '.join(record.notes)}")

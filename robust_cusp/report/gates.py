@@ -2,7 +2,8 @@
 
 from math import isnan
 
-from robust_cusp.evaluation.records import Finding, GateRecord, Status, SweepRecord
+from robust_cusp.evaluation.records import FORMAT_VERSION, DataRecord, Finding, GateRecord, JudgedRecord, SweepRecord
+from robust_cusp.evaluation.sample_size import Shortage
 from robust_cusp.evaluation.verdicts import Gate
 from robust_cusp.report.wording import percent
 from robust_cusp.threats.epsilon import format_eps
@@ -15,26 +16,32 @@ _MEASURES = {
     "max-drop": ("the drop in accuracy", "another"),
 }
 _VERBS = {"pass": "passes", "fail": "fails", "inconclusive": "cannot pass"}
-OUTCOMES = {"pass": "passed", "fail": "failed", "inconclusive": "inconclusive"}
+OUTCOMES = {"pass": "passed", "fail": "failed", "inconclusive": "inconclusive", "ungated": "ungated"}
+TOO_FEW_IMAGES = "too-few-images"
+"""Stands among a gate's reasons, beside the self-checks."""
+_SHORTAGES = {
+    "too few": "Even a perfect result on {distinct:,} distinct image{s} would not clear it: "
+    "{needed:,} would settle it.",
+    "sample": "The whole test set may still miss it, by a sample of {distinct:,} distinct image{s}: "
+    "{needed:,} would settle it.",
+    "copies": "It is met only because of copies: the {distinct:,} distinct image{s} miss it.",
+    "unprovable": "No number of images can show that none ever falls.",
+}
 
 
-def tone_of(status: Status, is_gated: bool) -> str:
-    """With no gate there is nothing to pass, and the word would read as praise."""
-    return "ungated" if status == "pass" and not is_gated else status
-
-
-def plain_heading(status: Status, is_gated: bool) -> str:
-    words = OUTCOMES | {"ungated": "no gate was set, and the self-checks leave no doubt"}
-    return f"Verdict: {words[tone_of(status, is_gated)]}"
+def plain_heading(record: JudgedRecord) -> str:
+    words = f"Verdict: {OUTCOMES[record.status]}"
+    if record.status == "ungated":
+        return f"{words}, since no gate was set"
+    if record.status == "pass" and record.format_version < FORMAT_VERSION:
+        return f"{words}, by the weaker checks of robust-cusp {record.versions['robust-cusp']}"
+    return words
 
 
 def heading(record: SweepRecord) -> str:
-    assert record.verdict is not None
-    if record.hardening and record.verdict == "pass":
-        return "Trained, and the self-checks leave no doubt"
-    words = plain_heading(record.verdict, bool(record.gates))
-    if record.format_version == 1 and record.verdict == "pass":
-        words += f", by the weaker checks of robust-cusp {record.versions['robust-cusp']}"
+    if record.hardening and record.status == "ungated":
+        return "Trained, and the self-checks hold"
+    words = plain_heading(record)
     if any(model.queries for model in record.models):
         words += f", within {record.settings.query_limit:,} queries an image"
     return words
@@ -42,6 +49,10 @@ def heading(record: SweepRecord) -> str:
 
 def as_typed(name: str, limit: float, eps: float | None) -> str:
     return f"--{name} {limit:g}" + ("" if eps is None else f"@{format_eps(eps)}")
+
+
+def _shortage_in_words(shortage: Shortage) -> str:
+    return _SHORTAGES[shortage.cause].format(**vars(shortage), s="" if shortage.distinct == 1 else "s")
 
 
 def gate_record(gate: Gate) -> GateRecord:
@@ -56,8 +67,13 @@ def gate_record(gate: Gate) -> GateRecord:
         found = (
             f"{measure} is {amount} ({round(gate.value * gate.images):,} of {gate.images:,} images) {where}".rstrip()
         )
-    if status == "inconclusive":
+    reasons, shortage = list(dict.fromkeys(check.id for check in gate.verdict.reasons)), gate.verdict.shortage
+    if reasons:
         found += f", but the attack may not have worked, and the true figure may be {truth}"
+    message = f"{gate.model} {_VERBS[status]} {option}: {found}."
+    if shortage:
+        reasons.append(TOO_FEW_IMAGES)
+        message += f" {_shortage_in_words(shortage)}"
     return GateRecord(
         gate=gate.name,
         model=gate.model,
@@ -67,10 +83,21 @@ def gate_record(gate: Gate) -> GateRecord:
         is_at_one_eps=gate.is_at_one_eps,
         status=status,
         passed=status == "pass",
-        reasons=list(dict.fromkeys(check.id for check in gate.verdict.reasons)),
-        message=f"{gate.model} {_VERBS[status]} {option}: {found}.",
+        reasons=reasons,
+        images_needed=shortage.needed if shortage else None,
+        message=message,
     )
 
 
 def gate_finding(gate: GateRecord) -> Finding:
     return Finding("gate", "info" if gate.passed else "critical", gate.message)
+
+
+def copies_findings(data: DataRecord) -> list[Finding]:
+    if not data.copies:
+        return []
+    message = (
+        f"{len(data.copies):,} of the images in {data.name} are exact copies of others. They count in the shares, but "
+        "only once in intervals, and toward the images that a pass needs."
+    )
+    return [Finding("copies", "warning", message)]

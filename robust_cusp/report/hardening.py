@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from robust_cusp.evaluation.records import Finding, HardeningRecord
-from robust_cusp.evaluation.releases import paired_curve
+from robust_cusp.evaluation.releases import Pair
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.evaluation.verdicts import accuracy_doubts
 from robust_cusp.report.leads import points
@@ -16,7 +16,7 @@ _CHANGES = {"better": "rose", "worse": "fell"}
 
 def hardening_headlines(sweep: Sweep, record: HardeningRecord) -> list[str]:
     before, after = sweep.models
-    changes = paired_curve(sweep, before, sweep, after).set_index("eps")
+    changes = Pair(sweep, before, sweep, after).curve.set_index("eps")
     attacked, clean = changes.loc[record.eps], changes.loc[0.0]
     if accuracy_doubts(sweep, after):
         gain = "No gain is claimed: the attacks may not have worked on the hardened model."

@@ -15,6 +15,7 @@ _KEPT = {
 }
 _IN_DOUBT = "The robustness of {} is inconclusive: the attacks may not have worked on it."
 _TOO_WEAK = "These attacks alone cannot show that {} is robust; add pgd or worst-case to --attacks."
+_TOO_FEW = "{} meets a gate on these images, but they are too few for a pass."
 _MISSED = {
     "fail-under": "{} is not accurate enough under attack to meet its gate at ε = @.",
     "max-undetected": "{} lets more attacks by without an alarm than its gate allows at ε = @.",
@@ -59,6 +60,8 @@ def headlines(sweep: Sweep, doubts: dict[str, Check]) -> list[str]:
         sentences = [
             _MISSED[gate.name].replace("@", format_eps(gate.eps)) for gate in own if gate.verdict.status == "fail"
         ]
+        if any(gate.verdict.shortage for gate in own):
+            sentences.append(_TOO_FEW)
         if not own:
             sentences.append(robustness_headline(sweep, model)[1])
         if model in doubts:

@@ -1,13 +1,12 @@
 """A sweep's first screen, which the page, the terminal and the Markdown summary share."""
 
 from dataclasses import dataclass
-from typing import cast
 
 from robust_cusp.evaluation.records import Status
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.evaluation.settings import each_limit
 from robust_cusp.evaluation.verdicts import accuracy_doubts, counted_doubts
-from robust_cusp.report.gates import heading, tone_of
+from robust_cusp.report.gates import heading
 from robust_cusp.report.hardening import hardening_headlines
 from robust_cusp.report.headlines import headlines
 from robust_cusp.report.steps import Step, next_steps
@@ -26,8 +25,7 @@ class KeyFigure:
 @dataclass(frozen=True)
 class Overview:
     heading: str
-    tone: str
-    """The verdict; or ungated, which is no praise."""
+    verdict: Status
     sentences: list[str]
     figures: dict[str, list[KeyFigure]]
     """For each model, under the same labels."""
@@ -48,7 +46,7 @@ def overview_of(sweep: Sweep) -> Overview:
     threat = f"The attacker {' or '.join(known)}, and may {threat_in_words(sweep, eps)}."
     return Overview(
         heading(record),
-        tone_of(cast(Status, record.verdict), bool(record.gates)),
+        record.status,
         [*(hardening_headlines(sweep, record.hardening) if record.hardening else headlines(sweep, doubts)), threat],
         {model: _key_figures(sweep, model, eps) for model in sweep.models},
         next_steps(sweep, eps, doubts),

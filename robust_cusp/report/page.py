@@ -6,6 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from robust_cusp.evaluation.records import JudgedRecord
 from robust_cusp.evaluation.results import Comparison, Study
 from robust_cusp.evaluation.runs import Finished
 from robust_cusp.evaluation.suites import Suite
@@ -78,7 +79,7 @@ def _written_figures(drawn: dict[str, CaptionedFigure], folder: Path) -> dict[st
     return figures
 
 
-def _write_summaries(brief: Brief, record: Any, folder: Path) -> None:
+def _write_summaries(brief: Brief, record: JudgedRecord, folder: Path) -> None:
     overview, warnings = (
         brief.overview,
         (finding.message for finding in brief.findings if finding.severity == "warning"),
@@ -86,4 +87,4 @@ def _write_summaries(brief: Brief, record: Any, folder: Path) -> None:
     steps = (f"{step.text} {step.command}".strip() for step in overview.steps)
     details = "\n".join([overview.heading, " ".join(overview.sentences), *warnings, *steps])
     (folder / "summary.md").write_text(summary_markdown(brief), encoding="utf-8")
-    (folder / "junit.xml").write_text(junit_xml(record.kind, record.verdict, record.gates, details), encoding="utf-8")
+    (folder / "junit.xml").write_text(junit_xml(record, details), encoding="utf-8")

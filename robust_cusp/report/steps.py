@@ -4,8 +4,9 @@ import shlex
 from dataclasses import dataclass
 
 from robust_cusp.attacks.checks.kinds import Check
-from robust_cusp.evaluation.records import TRAINED
+from robust_cusp.evaluation.records import TRAINED, GateRecord
 from robust_cusp.evaluation.results import Sweep
+from robust_cusp.report.gates import TOO_FEW_IMAGES
 from robust_cusp.report.hardening import review_again
 from robust_cusp.threats.epsilon import format_eps
 
@@ -26,6 +27,7 @@ def next_steps(sweep: Sweep, eps: float, doubts: dict[str, Check]) -> list[Step]
         Step(f"{model}: " * several + f"The self-check {check.id} failed. {check.advice}".strip())
         for model, check in doubts.items()
     ]
+    steps += more_images(record.gates, is_sampled=sweep.not_drawn() > 0)
     if record.hardening:
         return [*steps, Step(*review_again(record.hardening))]
     failed = [gate for gate in record.gates if gate.status == "fail"]
@@ -46,6 +48,16 @@ def next_steps(sweep: Sweep, eps: float, doubts: dict[str, Check]) -> list[Step]
         text = "Keep this folder, and hold the next release to it:"
         steps.append(Step(text, "robust-cusp compare THIS_FOLDER NEW_FOLDER --max-drop 0.02"))
     return [*remedies, *steps][: max(_MOST_STEPS, len(remedies))]
+
+
+def more_images(gates: list[GateRecord], is_sampled: bool) -> list[Step]:
+    """The step for gates that had too few images, if any had."""
+    if not (short := [gate.images_needed for gate in gates if TOO_FEW_IMAGES in gate.reasons]):
+        return []
+    if None in short:
+        return [Step("Leave copies of images out, and set each gate so that it allows some errors.")]
+    source = "Raise --samples" if is_sampled else "Add test images"
+    return [Step(f"{source} until {max(filter(None, short)):,} distinct images are attacked, or set a milder gate.")]
 
 
 def _for_our_methods(sweep: Sweep, eps: float) -> list[Step]:

@@ -91,7 +91,7 @@ def show_findings(findings: Iterable[Finding]) -> None:
 
 def show_brief(brief: Brief) -> None:
     overview, out = brief.overview, console()
-    out.print(Text(overview.heading, _TONES[overview.tone]), " ".join(overview.sentences), sep="\n")
+    out.print(Text(overview.heading, _TONES[overview.verdict]), " ".join(overview.sentences), sep="\n")
     show_table(overview.table)
     show_findings(brief.findings)
     for table in brief.tables:

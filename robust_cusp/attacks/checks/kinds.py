@@ -37,6 +37,7 @@ def _masking(title: str, advice: str = _UNMASK) -> Kind:
 KINDS = {
     "no-attack": Kind("An attack was allowed", advice="Repeat the run with an --eps above 0."),
     "weak-attacks": Kind("An attack that converges ran", advice="Repeat both runs with review."),
+    "target-class-left-out": Kind("Clean accuracy covers every class", advice="Repeat that run with this release."),
     "at-chance": Kind("Training got well above chance", advice="Train for more --epochs, or at another rate."),
     "undeclared-access": Kind(
         "The attacker's access was declared",
@@ -46,6 +47,14 @@ KINDS = {
         "The search had something to follow",
         advice="Give more --queries, images of several classes, and scores that are not rounded.",
     ),
+    "remembers": Kind(
+        "An answer does not depend on earlier queries",
+        advice="Review the model behind the cache or stateful defence. An attacker can send the attacked image first.",
+    ),
+    "answers-changed": Kind(
+        "Clean images kept their answers during the run", advice="Repeat the run on a version that stays the same."
+    ),
+    "queries-ran-out": Kind("The search had levelled off at the limit on queries", advice="Give more --queries."),
     "poses-left": Kind("The search of poses ended", advice="Give more --queries: 2,000 is usually enough."),
     "finer-poses-win": Kind("The grid of poses is fine enough", advice="Give --effort thorough."),
     "backward-error": Kind(
@@ -70,6 +79,10 @@ KINDS = {
     ),
     "unbounded-survivors": _masking("No image withstands an unlimited attack"),
     "invalid-results": _masking("Attacks return finite images", "Use our own attacks, which do."),
+    "faulty-projection": Kind(
+        "The threat's projection stays within the threat",
+        advice="Mend the threat's project method, so that contains accepts whatever it returns.",
+    ),
     "random-outputs": Kind(
         "The same image gives the same output",
         "Gradients were averaged over 8 draws, and every prediction is the majority of 33.",

@@ -64,7 +64,7 @@ class Evaluation:
             settings=settings,
             seeds={"sweep": settings.seed} | {one.name: one.training.recipe.seed for one in models if one.training},
             **provenance(runtime.device, runtime.group.size),
-            data=data_record(dataset, subjects[0].split),
+            data=data_record(dataset, subjects[0].split).model_copy(update={"copies": subjects[0].copies}),
             models=models,
             passes={way: sum(model.counts[way] for model in models) for way in _WAYS},
         )
@@ -148,9 +148,13 @@ class Evaluation:
 
 
 def data_record(dataset: Dataset, used: Split) -> DataRecord:
-    counts = {"images": len(used), "available": len(dataset.test)}
     return DataRecord(
-        name=dataset.name, sha256=used.fingerprint, **counts, notes=list(dataset.notes), is_sample=dataset.is_sample
+        name=dataset.name,
+        sha256=used.fingerprint,
+        images=len(used),
+        available=len(dataset.test),
+        notes=list(dataset.notes),
+        is_sample=dataset.is_sample,
     )
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 from robust_cusp.attacks.checks.kinds import NOTABLE_SHARE, Check, is_notable
 from robust_cusp.attacks.registry import WORST_CASE
 from robust_cusp.evaluation.engine.chunk_results import ChunkResult
+from robust_cusp.evaluation.engine.outside_checks import outside_checks
 from robust_cusp.evaluation.engine.planning import Plan
 from robust_cusp.evaluation.results import is_wrong
 from robust_cusp.threats.epsilon import format_eps
@@ -23,7 +24,6 @@ _SCORE_AUDITS = {
     "score-without-gradient": "has no gradient",
     "wrong-score-gradient": "does not change as its gradient predicts",
 }
-_MANY_CHANGED, _MANY_LATE = 0.1, 0.05
 _RIVALS = {"transfer-wins": "Attacks made on another model", "your-attack-wins": "Your attacks"}
 _COUNTED = {
     "zero-gradients": ("stalled_steps", "gradients were zero during the sweep"),
@@ -37,7 +37,7 @@ def sweep_checks(plan: Plan, result: ChunkResult) -> Iterator[Check]:
     """`result` holds all of one model's chunks."""
     counts = result.notes.counts
     if plan.by_queries:
-        yield from _from_outside(plan, counts)
+        yield from outside_checks(plan, counts)
         return
     for check, (name, what) in _COUNTED.items():
         yield Check(check, f"{counts[name]:,} {what}.", cured=True) if counts[name] else Check(check)
@@ -62,24 +62,6 @@ def sweep_checks(plan: Plan, result: ChunkResult) -> Iterator[Check]:
             count, among = counts[f"{score} {check}"], counts[f"{score} audited"]
             seen = f"The score {score} {what} at {count:,} of the {among:,} attacked images that it still flagged."
             yield Check(check, seen if is_notable(count, among) else None, score=score)
-
-
-def _from_outside(plan: Plan, counts: Counter[str]) -> Iterator[Check]:
-    model = plan.subject.model
-    if plan.settings.follows_gradients:
-        seen = f"It gives only {model.access}, and nothing says that an attacker could not have more."
-        yield Check("undeclared-access", None if plan.settings.access else seen)
-        seen = f"For {counts['no-start']:,} surviving images, no change that was tried gave the search a lead."
-        yield Check("no-start", seen if is_notable(counts["no-start"], counts["right"]) else None)
-    else:  # the weights would add nothing to a search that has ended
-        seen = "The queries ran out before every pose was tried, perhaps before the smaller sizes had any."
-        yield Check("poses-left", seen if counts["unfinished"] else None)
-        late, right = counts["finer-poses-win"], counts["right"]
-        seen = f"Random poses broke {late:,} of {right:,} images that the grid and the climbs had not."
-        yield Check("finer-poses-win", seen if late > max(2, _MANY_LATE * right) else None)
-    # Labels show their randomness only near the boundary. There a sound model's rounding changes the odd one too.
-    is_random = model.is_random or counts["changed its answer"] > max(2, _MANY_CHANGED * counts["asked twice"])
-    yield Check("random-outputs", "The model gives different outputs for the same image." if is_random else None)
 
 
 def _on_survivors(plan: Plan, counts: Counter[str]) -> Iterator[Check]:

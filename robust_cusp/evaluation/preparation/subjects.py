@@ -24,7 +24,7 @@ from robust_cusp.evaluation.preparation.input_form import fitted_to
 from robust_cusp.evaluation.preparation.relatives import relatives_of
 from robust_cusp.evaluation.preparation.suspects import Trial, require_one_head, require_sound_accuracy
 from robust_cusp.evaluation.preparation.targets import of_other_classes, target_class
-from robust_cusp.evaluation.records import ModelRecord
+from robust_cusp.evaluation.records import ModelRecord, TargetClass
 from robust_cusp.evaluation.settings import SweepSettings
 from robust_cusp.models.answers import NO_ANSWER
 from robust_cusp.models.inspection import gives_labels, inspected, inspected_from_outside
@@ -70,6 +70,8 @@ class Subject:
     floors: dict[str, np.ndarray]
     record: ModelRecord
     """With the checks that need no attack."""
+    copies: dict[int, int]
+    """As `DataRecord` holds them."""
     of_target: Split | None = None
     """A few images of the target class, which are not attacked."""
     mask: Tensor | None = None
@@ -147,7 +149,9 @@ def prepare(
         fitted["ce-tcp"], ce_tcp_errors = plain_confidence(model, candidate.seen.train, loaded.training.recipe)
     scores, targets = _scores(catalogue, fitted, candidate.own_scores, settings.scores)
     attacked = np.ones(len(split), bool) if target is None else of_other_classes(split, target)
-    threshold_images = len(validation) if validation else int(attacked.sum()) // 2
+    copies = split.copies()
+    distinct = attacked & ~np.isin(split.positions, list(copies))
+    threshold_images = len(validation) if validation else int(distinct.sum()) // 2
     if settings.max_undetected is not None and threshold_images < FEWEST_FOR_A_THRESHOLD:
         cure = "Train on more images" if validation else f"Give at least {2 * FEWEST_FOR_A_THRESHOLD} images"
         raise InputError(
@@ -173,6 +177,11 @@ def prepare(
 
     if meter:
         meter.limit = max(meter.spent, meter.limit * int(attacked.sum()) // len(split))
+    own_class = None
+    if target is not None:
+        answers = dict(zip(split.positions[~attacked].tolist(), predictions[~attacked].tolist(), strict=True))
+        not_drawn = int((whole.labels == target).sum()) - len(answers)
+        own_class = TargetClass(sha256=split[~attacked].fingerprint, predictions=answers, not_drawn=not_drawn)
     split, predictions = split[attacked], predictions[attacked]
     clean_scores = {name: values[attacked] for name, values in clean_scores.items()}
     thresholds, floors = _alarm_levels(
@@ -211,12 +220,24 @@ def prepare(
         checks=checks,
         access=model.access,
         target=target,
+        target_class=own_class,
         surrogates=[one.source for one in candidate.surrogates],
     )
     of_target = None if target is None else whole[whole.labels == target][:_MOST_OF_TARGET]
     mask = _pixels_of(settings.mask).to(device) if settings.mask else None
     return Subject(
-        loaded.name, model, split, scores, predictions, clean_scores, thresholds, floors, record, of_target, mask
+        loaded.name,
+        model,
+        split,
+        scores,
+        predictions,
+        clean_scores,
+        thresholds,
+        floors,
+        record,
+        copies,
+        of_target,
+        mask,
     )
 
 
