@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+from launching import Launcher, fork_server
 
 import robust_cusp.api.sweeps  # noqa: F401 (before `no_figures` can replace a name that it imports)
 from robust_cusp.cli.app import main
@@ -26,6 +27,18 @@ def cli(monkeypatch, capsys, tmp_path):
         return stopped.value.code, "".join(capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def forking():
+    with fork_server():
+        yield
+
+
+@pytest.fixture
+def launcher(forking, tmp_path):
+    """Run the command line in other processes, in an empty folder."""
+    return Launcher(tmp_path)
 
 
 @pytest.fixture

@@ -1,12 +1,8 @@
 """Runs that are killed, that share folders, or that are spread over processes."""
 
 import json
-import os
 import re
 import signal
-import socket
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -21,45 +17,6 @@ from robust_cusp import InputError
 from robust_cusp.evaluation.runs import RunFolder, claimed
 from robust_cusp.training.loop import Trainer
 
-# Runs the command line without figures, logs each epoch and chunk, and sends itself a signal before the nth of them.
-# The second of two processes has room to train on only 10 images at a time.
-DRIVER = """
-import os, signal, sys
-import robust_cusp.evaluation.runs as runs, robust_cusp.report.page as page
-from robust_cusp.evaluation.engine import chunk, sharing
-from robust_cusp.cli.app import main
-from robust_cusp.training.loop import Trainer
-
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs are born ignoring it
-page.draw_figures = lambda result: {}
-sharing._CHUNK_LIMITS["cpu"] = (20, 10**6)
-left = [int(os.environ.get("DIE_AT", -1))]
-
-def logged(owner, name):
-    work = getattr(owner, name)
-    def run(*arguments):
-        if left[0] == 0:
-            os.kill(os.getpid(), int(os.environ["SIGNAL"]))
-        left[0] -= 1
-        result = work(*arguments)
-        sys.stdout.write(f"DID {name}\\n")
-        if name == "train_epoch":
-            sys.stdout.write(f"WEIGHTS {sum(weight.double().sum().item() for weight in arguments[0].weights)}\\n")
-        sys.stdout.flush()
-        return result
-    setattr(owner, name, run)
-
-def cramped(trainer, images, *rest, loss=Trainer._loss):
-    if os.environ.get("RANK") == "1" and len(images) > 10:
-        raise RuntimeError("out of memory")
-    return loss(trainer, images, *rest)
-
-Trainer._loss = cramped
-logged(Trainer, "train_epoch")
-logged(chunk.ChunkSweep, "run")
-logged(runs.RunFolder, "finish")
-main()
-"""
 TRAINED = [
     "--methods",
     "dirichlet",
@@ -78,46 +35,29 @@ TRAINED = [
 ]
 
 
-def start(folder, *arguments, launcher=(), **environment):
-    (folder / "driver.py").write_text(DRIVER)
-    command = [sys.executable, *launcher, "driver.py", *map(str, arguments)]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"} | {name: str(value) for name, value in environment.items()}
-    return subprocess.Popen(
-        command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-
-
-def finish(process):
-    printed = process.communicate(timeout=300)[0]
-    return process.returncode, [line[4:] for line in printed.splitlines() if line.startswith("DID ")], printed
-
-
 @pytest.mark.parametrize(
     "changes", [[], ["--methods", "cusp", "--attacks", "worst-case,adaptive", "--effort", "quick"]]
 )
-def test_a_run_killed_again_and_again_gives_the_same_tables_and_repeats_no_work(tmp_path, changes):
+def test_a_run_killed_again_and_again_gives_the_same_tables_and_repeats_no_work(launcher, tmp_path, changes):
     arguments = ["attack", "--data", write_shapes(tmp_path), *TRAINED, *changes, "--out"]
-    unbroken = start(tmp_path, *arguments, "unbroken", ROBUST_CUSP_CACHE="first")
+    unbroken = launcher.start(*arguments, "unbroken", fresh=True, ROBUST_CUSP_CACHE="first")
     work = []
     # In training, in the attacks, and with everything done but run.json.
     for die_at, how in ((2, signal.SIGKILL), (2, signal.SIGINT), (2, signal.SIGKILL), (-1, 0)):
-        status, did, printed = finish(
-            start(tmp_path, *arguments, "broken", ROBUST_CUSP_CACHE="second", DIE_AT=die_at, SIGNAL=int(how))
-        )
+        finish = launcher.start(*arguments, "broken", ROBUST_CUSP_CACHE="second", DIE_AT=die_at, SIGNAL=int(how))
+        status, did, printed = finish()
         assert (status == 0) == (how == 0) == (tmp_path / "broken" / "run.json").exists(), printed
         assert "Traceback" not in printed
         work += did
-    assert work == finish(unbroken)[1] == ["train_epoch"] * 3 + ["run"] * 3 + ["finish"]
+    assert work == unbroken()[1] == ["train_epoch"] * 3 + ["run"] * 3 + ["finish"]
     for name in ("summary.csv", "detection.csv", "samples.parquet"):
         assert (tmp_path / "broken" / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
     assert not list((tmp_path / "broken").glob(".*"))
 
 
-def test_two_runs_that_share_a_cache_train_once(tmp_path):
+def test_two_runs_that_share_a_cache_train_once(launcher, tmp_path):
     arguments = ["attack", "--data", write_shapes(tmp_path), *TRAINED]
-    results = [
-        finish(process) for process in [start(tmp_path, *arguments, ROBUST_CUSP_CACHE="shared") for _ in range(2)]
-    ]
+    results = [finish() for finish in [launcher.start(*arguments, ROBUST_CUSP_CACHE="shared") for _ in range(2)]]
     assert [status for status, _, _ in results] == [0, 0]
     assert sum(did.count("train_epoch") for _, did, _ in results) == 3
     first, second = (path.read_text() for path in tmp_path.glob("reports/*/summary.csv"))
@@ -174,24 +114,16 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
         assert folder.load("piece") == b"work"
 
 
-def torchrun(folder, *arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    status, did, printed = finish(
-        start(folder, *arguments, "--device", "cpu", "--out", "run", launcher=launcher, GLOO_SOCKET_IFNAME=loopback)
-    )
+def torchrun(launcher, *arguments, fresh=False):
+    status, did, printed = launcher.torchrun(*arguments, "--device", "cpu", "--out", "run", fresh=fresh)()
     assert status == 0, printed
     return did, printed
 
 
-def test_two_processes_count_every_image_once(tmp_path):
+def test_two_processes_count_every_image_once(launcher, tmp_path):
     toy, options = write_user_files(tmp_path, count=37)
-    did, _ = torchrun(
-        tmp_path, "attack", *options, "--eps", 0.04, "--attacks", "worst-case", "--effort", "quick", "--save-images"
-    )
+    options += ["--eps", 0.04, "--attacks", "worst-case", "--effort", "quick", "--save-images"]
+    did, _ = torchrun(launcher, "attack", *options, fresh=True)
     assert did.count("finish") == 1
     rows = pd.read_parquet(tmp_path / "run/samples.parquet").query("attack == 'worst-case'")
     assert rows["index"].tolist() == list(range(37))
@@ -200,9 +132,9 @@ def test_two_processes_count_every_image_once(tmp_path):
     assert (rows["prediction"] == rows["label"]).tolist() == survives(*toy, 0.04).tolist()
 
 
-def test_two_processes_train_one_model_though_one_is_short_of_memory(tmp_path):
+def test_two_processes_train_one_model_though_one_is_short_of_memory(launcher, tmp_path):
     settings = ["--methods", "dirichlet", "--width", 4, "--epochs", 5, "--batch-size", 33, "--learning-rate", 0.01]
-    _, printed = torchrun(tmp_path, "train", "--data", write_shapes(tmp_path), *settings)
+    _, printed = torchrun(launcher, "train", "--data", write_shapes(tmp_path), *settings)
     after_each_epoch = Counter(re.findall(r"WEIGHTS (-?[\d.]+)", printed))
     assert list(after_each_epoch.values()) == [2] * 5  # both processes hold the same weights
     record = json.loads((tmp_path / "run/run.json").read_text())

@@ -13,7 +13,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from scipy.special import rel_entr, softmax
-from test_durability import finish, start
 from test_hugging_face import saved
 from toys import survives
 
@@ -167,19 +166,18 @@ def test_a_model_without_gradients_is_refused(cli, brittle):
     assert status == 2 and "cannot be trained" in printed
 
 
-def test_a_killed_run_ends_with_the_same_weights_and_two_processes_harden_too(tmp_path, brittle):
+def test_a_killed_run_ends_with_the_same_weights_and_two_processes_harden_too(launcher, tmp_path, brittle):
     (model := runpy.run_path(tmp_path / "net.py")["Net"]()).layer.load_state_dict(
         {k[2:]: v for k, v in brittle.items()}
     )
     torch.save(model.state_dict(), tmp_path / "net.pt")
     arguments = ["harden", "--model", "net.py:Net", "--weights", "net.pt", "--data", "cifar10", *QUICK, "--out"]
-    unbroken = start(tmp_path, *arguments, "unbroken")
-    _, first, _ = finish(start(tmp_path, *arguments, "broken", DIE_AT=2, SIGNAL=int(signal.SIGKILL)))
-    status, rest, printed = finish(start(tmp_path, *arguments, "broken"))
-    assert status == 0 and first + rest == finish(unbroken)[1], printed
+    unbroken = launcher.start(*arguments, "unbroken")
+    _, first, _ = launcher.start(*arguments, "broken", DIE_AT=2, SIGNAL=int(signal.SIGKILL))()
+    status, rest, printed = launcher.start(*arguments, "broken")()
+    assert status == 0 and first + rest == unbroken()[1], printed
     assert len({(tmp_path / run / "weights.safetensors").read_bytes() for run in ("broken", "unbroken")}) == 1
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    status, _, printed = finish(start(tmp_path, *arguments, "shared", launcher=launcher))
+    status, _, printed = launcher.torchrun(*arguments, "shared")()
     assert status == 0 and accuracies(tmp_path / "shared").loc["after"].iloc[2] > 0.8, printed
 
 
