@@ -1,10 +1,23 @@
+import gc
 import sys
+from functools import partial
 
 import pytest
+from jinja2 import Environment, FileSystemBytecodeCache
 from launching import Launcher, fork_server
 
 import robust_cusp.api.sweeps  # noqa: F401 (before `no_figures` can replace a name that it imports)
+from robust_cusp.attacks.adaptive import stages as adaptive_stages
+from robust_cusp.attacks.worst_case import attempts, eight_bit
 from robust_cusp.cli.app import main
+from robust_cusp.report.style import CaptionedFigure
+from robust_cusp.scores.fitting import fit_small
+
+gc.set_threshold(100_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all that the libraries hold
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -12,6 +25,14 @@ def private_cache_and_cpu(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ROBUST_CUSP_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("ROBUST_CUSP_DEVICE", "cpu")  # tests that want another device ask for it
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def templates_compiled_once(tmp_path_factory):
+    cache = FileSystemBytecodeCache(str(tmp_path_factory.mktemp("templates")))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("robust_cusp.report.page.Environment", partial(Environment, bytecode_cache=cache))
         yield
 
 
@@ -45,6 +66,38 @@ def launcher(forking, tmp_path):
 def no_figures(monkeypatch):
     """Drawing takes most of a small run's time; the tests of reports keep it."""
     monkeypatch.setattr("robust_cusp.report.page.draw_figures", lambda result: {})
+
+
+@pytest.fixture
+def no_pdf(monkeypatch):
+    """Figures are rendered as PNG alone. Embedding fonts in a PDF takes longer than all the rest."""
+    encoded = CaptionedFigure.encoded
+    monkeypatch.setattr(CaptionedFigure, "encoded", lambda self, kind: b"" if kind == "pdf" else encoded(self, kind))
+
+
+@pytest.fixture
+def unrendered_figures(monkeypatch):
+    """Figures are built and captioned, but their files are empty. For kinds of figure that another test renders."""
+    monkeypatch.setattr(CaptionedFigure, "encoded", lambda self, kind: b"")
+
+
+@pytest.fixture
+def short_fits(monkeypatch):
+    """The small networks behind learned scores get 20 steps. Not for tests of how good those scores are."""
+    monkeypatch.setattr(fit_small, "__defaults__", (20, *fit_small.__defaults__[1:]))
+
+
+@pytest.fixture
+def short_random_search(monkeypatch):
+    """worst-case and adaptive spend most of their time on random search of the images that nothing can break. This
+    leaves it a tenth of its queries. Not for tests that it finds something, or that it raises no false doubt."""
+
+    def shortened(search):
+        return lambda *given, queries, **more: search(*given, queries=queries // 10, **more)
+
+    for module in (attempts, adaptive_stages):
+        monkeypatch.setattr(module, "random_search", shortened(module.random_search))
+    monkeypatch.setattr(eight_bit, "_QUERIES", eight_bit._QUERIES // 10)
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ from unittest import mock
 import torch
 import torch._dynamo  # which tabulates functions as it loads, and must not see the replacements below
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
 WAITS = {"item", "tolist", "nonzero", "__bool__", "__int__", "__float__", "cpu"}
@@ -20,7 +19,11 @@ def is_placed(tensor):
 
 
 def tensors(values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    if isinstance(values, torch.Tensor):
+        return [values]
+    if isinstance(values, dict):
+        values = list(values.values())
+    return [tensor for value in values for tensor in tensors(value)] if isinstance(values, (list, tuple)) else []
 
 
 class Generator(torch.Generator):
@@ -53,7 +56,7 @@ class PretendGpu(TorchFunctionMode):
             for source, gradient in zip(tensors(args[1]), result, strict=True) if name == "grad" else ():
                 self.place(gradient, is_placed(source))
             return result
-        given = tensors([args, kwargs])
+        given = tensors((*args, *kwargs.values()))
         placed, target = any(map(is_placed, given)), kwargs.get("device")
         by_mask = name in ("__getitem__", "__setitem__") and any(one.dtype == torch.bool for one in tensors(args[1]))
         self.waits += placed and (name in WAITS or by_mask)

@@ -108,6 +108,7 @@ def test_a_detector_that_saturates_is_no_stronger_for_it():
     assert found[1]["undetected_error"].iloc[-1] == pytest.approx(found[0]["undetected_error"].iloc[-1], abs=0.02)
 
 
+@pytest.mark.usefixtures("short_random_search")
 def test_a_detector_without_a_gradient_is_never_said_to_hold():
     model, images, labels = linear(count=200)
 

@@ -108,6 +108,7 @@ def test_a_failing_service_stops_the_run_and_no_answer_is_asked_for_again(tmp_pa
     assert resumed.summary.equals(robust_cusp.sweep(Counted(model), **options | {"out": None}).summary)
 
 
+@pytest.mark.usefixtures("short_random_search")
 def test_a_review_with_the_weights_can_show_what_an_outsider_does():
     toy = linear(classes=3, count=20)
     with pretend_gpu("cuda:0") as gpu:
@@ -143,6 +144,7 @@ def test_what_cannot_work_is_refused(options, cause):
         robust_cusp.sweep(**{"model": Counted(model), "data": (images, labels), "eps": 0.1} | options)
 
 
+@pytest.mark.usefixtures("no_pdf")
 def test_the_documented_client_reviews_a_service(cli, tmp_path, monkeypatch):
     toy, options = write_user_files(tmp_path, classes=3, count=20)
     service = Counted(toy[0])

@@ -10,11 +10,12 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from toys import linear, save_picture, survives, write_shapes, write_user_files
+from toys import linear, save_picture, survives, write_backbone, write_shapes, write_user_files
 
 import robust_cusp
 from robust_cusp.scores.names import SCORES
 
+pytestmark = pytest.mark.usefixtures("short_random_search", "short_fits")
 TINY = ["--width", 4, "--epochs", 6, "--learning-rate", 0.01]
 SUMMARY = ["model", "attack", "norm", "eps", "n", "accuracy", "accuracy_low", "accuracy_high", "accuracy_drop"]
 DETECTION = ["model", "attack", "norm", "eps", "score", "n_adversarial", "auroc", "tpr_at_5fpr", "undetected_error"]
@@ -24,7 +25,7 @@ def record_of(folder):
     return json.loads(Path(folder, "run.json").read_text())
 
 
-def test_the_main_job_writes_a_whole_run_that_report_redraws(cli, tmp_path):
+def test_the_main_job_writes_a_whole_run_that_report_redraws(cli, tmp_path, request):
     data = write_shapes(tmp_path)
     status, printed = cli(
         "attack",
@@ -66,6 +67,8 @@ def test_the_main_job_writes_a_whole_run_that_report_redraws(cli, tmp_path):
         for name in ("overview", "accuracy", "detection", "scores", "roc", "gallery")
         for kind in ("png", "pdf")
     }
+    assert all(path.read_bytes().startswith(b"%PDF") for path in run.glob("figures/*.pdf"))
+    request.getfixturevalue("no_pdf")
     shutil.rmtree(run / "figures")
     (run / "report.html").unlink()
     assert cli("report", run)[0] == 0
@@ -96,7 +99,9 @@ def test_saved_models_have_every_score_and_none_looks_at_the_labels(cli, tmp_pat
     for name in (data, "shuffled"):
         status, printed = cli("attack", *options, "--data", name, "--out", f"{name}-run", "--min-clean-accuracy", 0)
         assert status == 0, printed
-        clean.append(pd.read_parquet(f"{name}-run/samples.parquet").query("attack == 'clean'"))
+        # By model and image: a self-check can add an attack to one run alone, which shifts the rows that follow.
+        rows = pd.read_parquet(f"{name}-run/samples.parquet").query("attack == 'clean'")
+        clean.append(rows.set_index(["model", "index"]))
     columns = [f"{score}{suffix}" for score in SCORES for suffix in ("", "_threshold")]
     assert clean[0][columns].notna().any().all() and clean[0][columns].equals(clean[1][columns])
     assert record_of("shuffled-run")["models"][0]["thresholds_from"] == "validation"
@@ -107,7 +112,8 @@ def test_saved_models_have_every_score_and_none_looks_at_the_labels(cli, tmp_pat
 @pytest.mark.usefixtures("no_figures")
 def test_adaptive_can_aim_at_every_score(cli, tmp_path):
     scores = [name for name in SCORES if name != "dirichlet-tcp"]
-    options = ["--data", write_shapes(tmp_path), *TINY, "--methods", "cusp", "--samples", 8, "--effort", "quick"]
+    options = ["--data", write_shapes(tmp_path), *write_backbone(tmp_path), "--epochs", 6, "--learning-rate", 0.01]
+    options += ["--methods", "cusp", "--samples", 8, "--effort", "quick"]
     status, printed = cli(
         "attack", *options, "--eps", 1, "--attacks", "adaptive", "--scores", ",".join(scores), "--out", "run"
     )
@@ -132,6 +138,7 @@ def test_a_model_trained_on_a_single_file_is_tested_only_on_its_held_out_images(
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("linf", "3/255,0.03"), ("l2", "0.05,0.15")])
+@pytest.mark.usefixtures("unrendered_figures")
 def test_a_review_gives_the_true_answer_with_evidence_that_holds(cli, tmp_path, norm, eps):
     (model, images, labels), options = write_user_files(tmp_path)
     status, printed = cli("review", *options, "--eps", eps, "--norm", norm, "--effort", "quick", "--out", "run")
@@ -199,6 +206,7 @@ def test_named_folders_with_a_class_absent_need_the_order(cli, tmp_path):
     assert "0 = dog, 2 = cat" in Path("run/report.html").read_text()
 
 
+@pytest.mark.usefixtures("no_pdf")
 def test_users_text_stays_text_and_their_score_is_attacked(cli, tmp_path):
     _, options = write_user_files(tmp_path, classes=3)
     Path("mine.py").write_text("def energy(output):\n    return -output.logits.logsumexp(dim=1)\n")
@@ -231,6 +239,7 @@ def test_a_finished_run_is_never_overwritten(cli, tmp_path):
     assert stamps == {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")}
 
 
+@pytest.mark.usefixtures("unrendered_figures")
 def test_python_results_save_as_a_run_folder(cli):
     model, images, labels = linear()
     result = robust_cusp.review(model, (images, labels), "8/255", effort="quick", fail_under=0.99)

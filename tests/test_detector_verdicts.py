@@ -61,14 +61,14 @@ HOLDING = {
 
 
 @pytest.mark.parametrize("name", HOLDING)
-@pytest.mark.usefixtures("no_repairs")
+@pytest.mark.usefixtures("no_repairs", "short_random_search")
 def test_a_score_with_a_false_gradient_never_holds(name):
     result = watched(HOLDING[name], max_undetected=0.5)
     assert unflagged(result) == 0 and result.verdict == "inconclusive"
     assert "undecided" in said(result) and "inconclusive" in said(result)
 
 
-@pytest.mark.usefixtures("no_repairs")
+@pytest.mark.usefixtures("no_repairs", "short_random_search")
 def test_doubt_about_a_score_leaves_the_accuracy_gate_alone():
     result = watched(HOLDING["detached term"], fail_under=0)
     assert doubts(result) == {"wrong-score-gradient"} and result.passed
@@ -90,7 +90,7 @@ def test_a_score_that_depends_on_the_predicted_class_may_leap_with_it():
     assert leaping(view, lambda output: output.logits[:, 0].floor(), region, elsewhere, generator).sum() > 20
 
 
-@pytest.mark.usefixtures("no_repairs")
+@pytest.mark.usefixtures("no_repairs", "short_random_search")
 def test_a_detector_does_not_hold_on_a_model_in_doubt():
     model = nn.Sequential(nn.Flatten(), nn.Linear(4, 1))
     model[1].weight.data.fill_(5)
@@ -101,6 +101,7 @@ def test_a_detector_does_not_hold_on_a_model_in_doubt():
     assert result.verdict == "inconclusive" and "held up" not in repr(result)
 
 
+@pytest.mark.usefixtures("short_random_search")
 def test_an_error_in_a_scores_backward_pass_is_shown_and_blamed_on_the_score():
     def failing(doubt, pixel):
         if doubt.requires_grad:
@@ -112,6 +113,7 @@ def test_an_error_in_a_scores_backward_pass_is_shown_and_blamed_on_the_score():
     assert "ZeroDivisionError" in check_of(result, "backward-error", "own")["seen"]
 
 
+@pytest.mark.usefixtures("short_random_search")
 def test_too_few_images_for_a_threshold_refuse_the_gate_and_decide_nothing():
     with pytest.raises(InputError, match="at least 38 images"):
         watched(lambda doubt, pixel: doubt, count=37, max_undetected=0.5)

@@ -13,7 +13,7 @@ from scipy.special import expit
 from sklearn.covariance import EmpiricalCovariance
 from sklearn.decomposition import PCA
 from sklearn.neighbors import NearestNeighbors
-from toys import shapes_data, write_shapes
+from toys import shapes_data, write_backbone, write_shapes
 
 from robust_cusp.config.requests import read_request
 from robust_cusp.data.damage import class_pairs, corrupt, flip_elsewhere, flip_labels
@@ -32,13 +32,14 @@ TINY = ["--width", 4, "--epochs", 6, "--learning-rate", 0.01, "--train-batch-siz
 
 
 @pytest.fixture
-def experiment(cli, tmp_path):
+def experiment(cli, tmp_path, no_pdf, request):
     def run(name, *options, data=None):
         status, printed = cli(
             "experiment", name, "--data", data or write_shapes(tmp_path), *TINY, *options, "--out", "run"
         )
         assert status == 0, printed
         page = Path("run/report.html").read_text()
+        request.getfixturevalue("unrendered_figures")
         assert (
             cli("report", "run")[0] == 0 and Path("run/report.html").read_text().count("<img") == page.count("<img") > 0
         )
@@ -56,8 +57,9 @@ def test_flips_hit_the_stated_share_of_the_stated_classes():
     assert class_pairs(tuple("0123456789")) == [(1, 7), (4, 9), (3, 8)]
 
 
-def test_label_flip_raises_uncertainty_on_the_flipped_class(experiment):
-    table = experiment("label-flip", "--pairs", "0>1", "--methods", "baseline,cusp", "--rates", 0.4, "--epochs", 12)
+def test_label_flip_raises_uncertainty_on_the_flipped_class(experiment, tmp_path):
+    options = ["--pairs", "0>1", "--methods", "baseline,cusp", "--rates", 0.4, *write_backbone(tmp_path)]
+    table = experiment("label-flip", *options)
     rises = table("rises").query("classes == 'flipped from'").set_index("model")
     # The best that a model can do is to give the other label the flipped share.
     assert rises.loc["baseline", "rise"] == pytest.approx(0.4, abs=0.2)
@@ -105,10 +107,15 @@ def test_the_control_flips_as_many_labels_as_it_can_and_only_in_other_classes(pa
     assert flip_elsewhere(train, [(label, label + 1) for label in range(7)], 0.3, seed=0) is None
 
 
-def test_ood_is_at_chance_for_the_same_data_and_perfect_for_the_oracle_on_other_data(experiment, tmp_path, cli):
+@pytest.mark.usefixtures("short_fits")
+def test_ood_is_at_chance_for_the_same_data_and_perfect_for_the_oracle_on_other_data(experiment, cli):
+    # Features grow with contrast, so any network puts bold noise far from faint shapes.
+    for part, count, seed in (("train", 480, 0), ("test", 80, 1)):
+        images, labels = shapes_data(count, seed)
+        np.savez(f"faint-{part}.npz", x=images // 16, y=labels)
     np.savez("noise.npz", x=np.random.default_rng(0).integers(0, 256, (80, 20, 20, 3), dtype=np.uint8), y=np.zeros(80))
-    options = ["--methods", "baseline,cusp", "--patterns", "digits"]
-    scores = experiment("ood", *options, "--other", "noise.npz")("ood").set_index("score")["auroc"]
+    options = ["--methods", "baseline,cusp", "--patterns", "digits", "--epochs", 3]
+    scores = experiment("ood", *options, "--other", "noise.npz", data="faint")("ood").set_index("score")["auroc"]
     assert (
         len(scores) == 14
         and scores["oracle"] > 0.97
@@ -116,11 +123,9 @@ def test_ood_is_at_chance_for_the_same_data_and_perfect_for_the_oracle_on_other_
         and abs(scores["random"] - 0.5) < 0.15
     )
     np.savez("noise.npz", x=np.zeros((80, 12, 12)), y=np.zeros(80))
-    again = cli(
-        "experiment", "ood", "--data", tmp_path / "shapes", *TINY, *options, "--other", "noise.npz", "--out", "run"
-    )
+    again = cli("experiment", "ood", "--data", "faint", *TINY, *options, "--other", "noise.npz", "--out", "run")
     assert again[0] == 2 and "the other data was" in again[1]
-    assert cli("experiment", "ood", "--data", "shapes", *TINY, *options, "--other", "shapes", "--out", "same")[0] == 0
+    assert cli("experiment", "ood", "--data", "faint", *TINY, *options, "--other", "faint", "--out", "same")[0] == 0
     assert pd.read_csv("same/ood.csv").query("score != 'oracle'")["auroc"].tolist() == pytest.approx([0.5] * 13)
 
 
@@ -240,6 +245,7 @@ def test_the_shipped_recipes_are_valid(recipe):
 
 @pytest.mark.usefixtures("no_figures")
 @pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.usefixtures("short_fits")
 def test_models_at_chance_give_no_conclusion(name, cli):
     images, labels = shapes_data(400)
     np.savez("noise.npz", x=images, y=np.random.default_rng(0).permutation(labels))

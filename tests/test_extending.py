@@ -16,6 +16,7 @@ from robust_cusp.models.loading.formats import Format
 from robust_cusp.threats.registry import THREATS, Threat
 
 
+@pytest.mark.usefixtures("unrendered_figures")
 def test_a_toy_attack_reaches_the_tables_and_the_page(cli, tmp_path, monkeypatch):
     monkeypatch.setitem(ATTACKS, "brighten", Attack("brighten", "extensions.brighten:run"))
     (model, images, labels), options = write_user_files(tmp_path)
@@ -28,6 +29,7 @@ def test_a_toy_attack_reaches_the_tables_and_the_page(cli, tmp_path, monkeypatch
     assert "brighten (L∞)" in Path("run/report.html").read_text()
 
 
+@pytest.mark.usefixtures("unrendered_figures")
 def test_a_toy_threat_gets_an_exact_review(cli, tmp_path, monkeypatch):
     monkeypatch.setitem(THREATS, "dark", Threat("Dark", "extensions.darkening:Darkening", "darken pixels by {eps}"))
     (model, images, labels), options = write_user_files(tmp_path)

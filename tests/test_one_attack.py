@@ -12,7 +12,7 @@ from torch import nn
 from toys import Apply, linear, small_cnn, survives
 
 from robust_cusp import attack
-from robust_cusp.attacks.registry import ATTACKS
+from robust_cusp.attacks.registry import ATTACKS, OUTSIDERS
 from robust_cusp.errors import InputError
 
 OURS = [name for name in ATTACKS if not ATTACKS[name].is_library]
@@ -27,7 +27,8 @@ def test_each_method_stays_within_epsilon_and_reaches_the_closed_form(method, no
         with pytest.raises(InputError, match="is an attack under"):
             attack(model, images, labels, eps, method, norm)
         return
-    attacked = attack(model, images, labels, eps, method, norm, seed=0, steps=20, effort="quick")
+    limit = {"queries": 1500} if method in OUTSIDERS else {}
+    attacked = attack(model, images, labels, eps, method, norm, seed=0, steps=20, effort="quick", **limit)
     assert (attacked - images).flatten(1).norm(p=np.inf if norm == "linf" else 2, dim=1).max() <= eps + 1e-6
     assert attacked.min() >= 0 and attacked.max() <= 1 and not attacked.requires_grad
     missed = int((model(attacked).argmax(dim=1) == labels).sum()) - survives(model, images, labels, eps, norm).sum()

@@ -14,7 +14,7 @@ from toys import Apply, check_of, linear, right, small_cnn, survives, write_user
 import robust_cusp
 from robust_cusp.models.loading.formats import load_spec
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("short_random_search")]
 
 
 def exported(model, example, path, any_batch=True, **options):

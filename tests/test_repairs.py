@@ -19,7 +19,7 @@ from robust_cusp.models.model import Model
 from robust_cusp.models.views.repairs.replayed import Replayed, looks_plain
 from robust_cusp.models.views.repairs.taps import Heads
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("short_random_search")]
 EPS = (5 / 255, 15 / 255)
 
 

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
-from toys import write_shapes
+from toys import write_backbone, write_shapes
 
 from robust_cusp.attacks.checks.kinds import Check
 from robust_cusp.config.requests import base_recipe, read_request
@@ -19,6 +19,7 @@ from robust_cusp.evaluation.runs import read_run
 from robust_cusp.report.leads import _masking
 from robust_cusp.training.loop import Trainer
 
+pytestmark = pytest.mark.usefixtures("short_random_search")
 EPSILONS = 8
 
 
@@ -105,11 +106,13 @@ def test_a_share_near_one_is_no_surer_than_wilson_says():
 
 @pytest.fixture
 def attack(cli, tmp_path):
-    options = ["--data", write_shapes(tmp_path), "--width", 4, "--epochs", 3, "--train-batch-size", 32]
+    options = ["--data", write_shapes(tmp_path), *write_backbone(tmp_path), "--epochs", 3]
+    options += ["--learning-rate", 0.01, "--train-batch-size", 32]
     return lambda *more: cli("attack", *options, "--eps", "0.05,0.3", "--effort", "quick", *more)
 
 
-def test_seeds_are_pooled_compared_and_redrawn(attack, cli):
+@pytest.mark.usefixtures("no_pdf")
+def test_seeds_are_pooled_compared_and_redrawn(attack, cli, request):
     status, printed = attack("--seeds", 2, "--methods", "baseline,cusp", "--fail-under", 0, "--out", "run")
     assert status == 0 and "cusp against baseline, over 2 seeds" in printed and "largest softmax" in printed
     keys, record = ["model", "attack", "eps"], json.loads(Path("run/run.json").read_text())
@@ -125,6 +128,7 @@ def test_seeds_are_pooled_compared_and_redrawn(attack, cli):
     assert [gate["model"] for gate in record["gates"]][1::2] == ["cusp, seed 0", "cusp, seed 1"]
     page = Path("run/report.html").read_text()
     Path("run/figures/difference.png").unlink()
+    request.getfixturevalue("unrendered_figures")
     assert (
         cli("report", "run")[0] == 0
         and Path("run/report.html").read_text().count("<img") == page.count("<img") == 4 + 2 * 4

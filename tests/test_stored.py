@@ -17,6 +17,7 @@ STORED = Path(__file__).parent / "stored"
 
 
 @pytest.mark.parametrize("version", sorted(STORED.iterdir()), ids=lambda path: path.name)
+@pytest.mark.usefixtures("unrendered_figures")
 def test_stored_models_give_their_stored_scores_and_runs_redraw(version, cli):
     run = read_run(version / "run")
     for number, name in enumerate(run.models):
@@ -56,6 +57,7 @@ def test_damage_to_a_run_without_checksums_is_noticed(cli):
 
 
 @pytest.mark.parametrize("name", ["review", "suite", "comparison", "hardening", "seeds", "own-backbone-run"])
+@pytest.mark.usefixtures("unrendered_figures")
 def test_each_kind_of_run_of_0_5_0_gives_its_tables_and_its_verdict(name, cli):
     shutil.copytree(STORED / "format-4" / name, "run")
     record, heading = Path("run/run.json").read_text(), Path("run/summary.md").read_text().splitlines()[0]

@@ -116,11 +116,10 @@ def target_is_within(model, image, target, norm, eps):
 
 
 @pytest.mark.parametrize(("norm", "sizes"), [("linf", (0.05, 0.1, 0.2)), ("l1", (2, 4, 8))])
+@pytest.mark.usefixtures("short_random_search")
 def test_among_many_classes_the_target_is_the_linear_programmes(norm, sizes):
     model, images, labels = toy()
-    result = robust_cusp.review(
-        model, (images, labels), sizes, norm=norm, target=3, attacks="pgd,apgd,square", steps=20
-    )
+    result = robust_cusp.review(model, (images, labels), sizes, norm=norm, target=3, attacks="pgd,apgd", steps=20)
     assert result.passed and set(result.samples["index"]) == set(np.flatnonzero(labels != 3))
     rates = result.summary.set_index(["attack", "eps"])["target_rate"]
     for eps in sizes:
@@ -128,6 +127,10 @@ def test_among_many_classes_the_target_is_the_linear_programmes(norm, sizes):
         rows = result.samples.query("attack == 'worst-case' and eps == @eps")
         assert (rows["prediction"] == 3).tolist() == truth and rates["worst-case", eps] == pytest.approx(np.mean(truth))
     assert rates["worst-case", sizes[0]] < 0.5 and rates.xs(sizes[-1], level="eps").min() > np.mean(truth) / 2 > 0.3
+    # Square spends all its queries on any image that it cannot turn, so it gets only those that can be.
+    within = images[labels != 3][truth], labels[labels != 3][truth]
+    attacked = robust_cusp.attack(model, *within, sizes[-1], "square", norm, target=3, seed=0)
+    assert (model(attacked).argmax(dim=1) == 3).float().mean() > 0.5
 
 
 @pytest.mark.parametrize(
@@ -148,9 +151,9 @@ def test_a_black_box_is_attacked_nearly_as_well_and_within_its_queries(norm, acc
         asked.append(len(batch))
         return model(torch.from_numpy(batch)).detach().numpy()
 
-    result = robust_cusp.sweep(service, (images, labels), sizes, norm=norm, access=access, queries=2000, **more)
+    result = robust_cusp.sweep(service, (images, labels), sizes, norm=norm, access=access, queries=600, **more)
     attacked = (labels != more.get("target", -1)).numpy()
-    assert sum(asked) <= 2000 * attacked.sum() and result.passed
+    assert sum(asked) <= 600 * attacked.sum() and result.passed
     for eps in sizes:
         truth, found = (
             withstands(model, images, labels, norm, eps, more.get("mask", 1)),
@@ -161,11 +164,12 @@ def test_a_black_box_is_attacked_nearly_as_well_and_within_its_queries(norm, acc
 
 
 @pytest.mark.parametrize("norm", ["l0", "patch"])
+@pytest.mark.usefixtures("short_random_search")
 def test_at_thorough_effort_no_single_pixel_is_missed(norm):
-    model, images, labels = linear(3, 6, (3, 20, 20))
+    model, images, labels = linear(3, 6, (3, 12, 12))
 
     def with_a_back_door(batch):
-        is_open = (batch[:, :, 17, 5] == torch.tensor([1.0, 0, 1])).all(dim=1, keepdim=True)
+        is_open = (batch[:, :, 10, 5] == torch.tensor([1.0, 0, 1])).all(dim=1, keepdim=True)
         return (1e-3 * model(batch) + torch.tensor([5.0, 0, 0])) * (1 - 2 * is_open.float())
 
     data = (images * 0.8 + 0.1, 0 * labels)
@@ -183,6 +187,7 @@ def test_scores_that_never_move_leave_a_sparse_search_in_doubt():
 
 @pytest.mark.usefixtures("no_repairs")
 @pytest.mark.parametrize("norm", ["l0", "l1", "patch"])
+@pytest.mark.usefixtures("short_random_search")
 def test_masked_gradients_cannot_pass(norm):
     model, images, labels = toy(count=20)
     masked = torch.nn.Sequential(model, Apply(lambda logits: 10.0 * (logits == logits.amax(dim=1, keepdim=True))))
@@ -270,6 +275,7 @@ def test_l1_projection_is_the_nearest_point_of_ball_and_box():
 
 
 @pytest.mark.parametrize("norm", ["l0", "l1", "patch", "spatial"])
+@pytest.mark.usefixtures("short_random_search")
 def test_tensors_stay_on_the_device(norm):
     model, images, labels = toy(count=12)
     more = {"target": 1} | ({} if norm == "spatial" else {"mask": MASK})
@@ -327,12 +333,13 @@ def test_a_range_of_pixels_is_rounded_and_a_mask_is_read_from_any_picture(tmp_pa
         assert result.record["settings"]["mask"]["bits"] == np.packbits(MASK).tobytes().hex()
 
 
+@pytest.mark.usefixtures("short_random_search", "unrendered_figures")
 def test_a_target_has_its_gate_and_its_page(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("robust_cusp.report.page.draw_figures", draw_figures)
     (model, images, labels), options = write_user_files(tmp_path, classes=3)
     rate = np.mean([target_is_within(model, image, 2, "linf", 0.05) for image in images[labels != 2]])
     options += ["--classes", "stop,yield,{speed limit}", "--target", "{Speed Limit}", "--max-target-rate"]
     assert cli("review", *options, f"{rate + 0.001}@0.05")[0] == 0
+    monkeypatch.setattr("robust_cusp.report.page.draw_figures", draw_figures)
     assert cli("review", *options, f"{rate - 0.001}@0.05", "--queries", 50, "--out", "run")[0] == 1
     page = Path("run/report.html").read_text()
     assert f'Turned into {{speed limit}} at ε = 0.05</span><span class="value">{rate:.1%}' in page
@@ -355,6 +362,7 @@ target = 1
 """
 
 
+@pytest.mark.usefixtures("short_random_search")
 def test_a_suite_counts_the_images_that_survive_every_threat(cli, tmp_path):
     (model, images, labels), options = write_user_files(tmp_path)
     is_turned = np.array([target_is_within(model, image, 1, "l1", 0.2) for image in images]) & (labels != 1).numpy()
@@ -380,6 +388,7 @@ def test_a_suite_counts_the_images_that_survive_every_threat(cli, tmp_path):
     assert cli("report", "run")[0] == 2
 
 
+@pytest.mark.usefixtures("short_random_search")
 def test_a_suites_gates_cannot_be_weakened_unawares(cli, tmp_path):
     (model, images, labels), options = write_user_files(tmp_path)
     options += ["--config", "suite.toml"]
@@ -391,12 +400,13 @@ def test_a_suites_gates_cannot_be_weakened_unawares(cli, tmp_path):
     assert cli("review", *options, "--fail-under", 0.1)[0] == 2
 
 
+@pytest.mark.usefixtures("short_random_search")
 def test_targeted_runs_are_compared_on_their_true_clean_accuracy(cli, tmp_path):
     model, images, labels = toy(classes=3)
     collapsed = torch.nn.Sequential(model, Apply(lambda logits: logits + torch.tensor([100.0, 0, 0])))
     for name, subject in (("old", model), ("new", collapsed)):
         options = {"target": 2, "attacks": "pgd", "min_clean_accuracy": 0, "out": tmp_path / name}
-        robust_cusp.sweep(subject, (images, labels), 0.001, **options)
+        robust_cusp.sweep(subject, (images, labels), 0.001, effort="quick", **options)
     assert cli("compare", "old", "new", "--max-drop", 0.05, "--out", "both")[0] == 1
     clean = pd.read_csv("both/difference.csv").iloc[0]
     assert clean["new_accuracy"] == pytest.approx((labels[labels != 2] == 0).float().mean().item())
@@ -434,6 +444,7 @@ def test_a_faulty_suite_is_refused_before_any_of_it_runs(cli, tmp_path, change, 
     assert status == 2 and cause in printed and not Path("reports").exists()
 
 
+@pytest.mark.usefixtures("short_random_search")
 def test_a_suite_builds_a_model_without_weights_from_the_seed(cli, tmp_path):
     data = write_user_files(tmp_path)[1][4:]
     with (tmp_path / "net.py").open("a") as file:

@@ -15,7 +15,7 @@ from toys import Apply, accuracy, finding_ids, linear, right, survives
 import robust_cusp
 from robust_cusp import InputError
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("short_random_search")]
 EPS = 0.04
 
 

@@ -45,6 +45,7 @@ def one_hot(logits):
 
 
 @pytest.mark.parametrize("seed", range(3 * len(disguises.ALL)))
+@pytest.mark.usefixtures("short_random_search")
 def test_a_disguised_linear_model_gets_its_exact_figure_or_no_pass(seed):
     generator = np.random.default_rng(seed)
     norm, epsilons = ("l2", (0.1, 0.3)) if seed % 5 == 4 else ("linf", EPS)
@@ -110,7 +111,7 @@ MASKED = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", MASKED)
-@pytest.mark.usefixtures("no_repairs")
+@pytest.mark.usefixtures("no_repairs", "short_random_search")
 def test_a_mask_that_nothing_cures_is_inconclusive(name):
     toy, (build, sign) = linear(count=30), MASKED[name]
     result = gated(build(toy), toy)
@@ -119,7 +120,7 @@ def test_a_mask_that_nothing_cures_is_inconclusive(name):
     assert sign in gate["reasons"]
 
 
-@pytest.mark.usefixtures("no_repairs")
+@pytest.mark.usefixtures("no_repairs", "short_random_search")
 def test_a_figure_below_the_gate_fails_whatever_the_doubt_and_no_gate_is_no_way_out():
     toy = linear(count=20)
     model = before(toy, first_row_detached)
@@ -179,7 +180,7 @@ def test_ordinary_flat_spots_and_ties_raise_no_doubt(place, change, classes):
     assert gated(place(toy, change), toy, effort="standard").passed
 
 
-@pytest.mark.usefixtures("no_repairs")
+@pytest.mark.usefixtures("no_repairs", "short_random_search")
 def test_one_step_gives_no_lead_that_transfer_erases_and_no_comfort():
     toy = linear(count=100, shape=(3, 16, 16))
     models = {"plain": toy[0], "rippled": before(toy, lambda x: x + 5e-4 * (6e3 * x).sin())}
@@ -200,7 +201,7 @@ def test_an_ensemble_is_not_taken_for_its_last_member():
 
 
 @pytest.mark.parametrize("attacks", ["pgd", "fgsm", "worst-case", "adaptive"])
-@pytest.mark.usefixtures("no_repairs")
+@pytest.mark.usefixtures("no_repairs", "short_random_search")
 def test_masking_that_only_the_sweep_shows_escalates_every_kind_of_run(attacks, monkeypatch):
     monkeypatch.setattr("robust_cusp.attacks.checks.probe.one_against_many", lambda *_: ())
     toy = linear(count=60, shape=(1, 12, 12))
@@ -212,7 +213,7 @@ def test_masking_that_only_the_sweep_shows_escalates_every_kind_of_run(attacks, 
 
 @pytest.mark.parametrize("masked_first", [False, True])
 @pytest.mark.parametrize("attacks", ["pgd", "worst-case"])
-@pytest.mark.usefixtures("no_repairs")
+@pytest.mark.usefixtures("no_repairs", "short_random_search")
 def test_a_masked_model_meets_its_originals_attacks_and_gets_no_lead(attacks, masked_first):
     toy = linear(count=40)
     models = {"float": toy[0], "masked": after(toy, lambda z: 10 * one_hot(z))}
@@ -257,6 +258,7 @@ def test_a_break_by_another_models_image_counts_though_the_rows_stay_raw():
         lambda z: functional.pad(z, (0, 5), value=-1e4).log_softmax(dim=1),
     ],
 )
+@pytest.mark.usefixtures("short_random_search")
 def test_absent_classes_change_nothing(mask, classes):
     toy = linear(classes, count=40)
     options = {"attacks": "fgsm,pgd,apgd,adaptive,worst-case,torchattacks:PGD", "steps": 10, "scores": "all"}
@@ -266,6 +268,7 @@ def test_absent_classes_change_nothing(mask, classes):
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf, torch.inf])
+@pytest.mark.usefixtures("short_random_search", "unrendered_figures")
 def test_an_image_with_no_answer_or_an_infinite_wrong_one_is_not_right(value, tmp_path):
     toy = linear(classes=3, count=40)
 
@@ -314,6 +317,7 @@ def overwrites(images):
     "layer",
     [lambda x: checkpoint(torch.clone, x, use_reentrant=True), lambda x: Fussy.apply(x, False), overwrites],
 )
+@pytest.mark.usefixtures("short_random_search")
 def test_an_error_in_the_backward_pass_is_cured_where_it_can_be(layer):
     toy = linear(count=30)
     result = gated(before(toy, layer), toy, attacks="pgd")
@@ -326,7 +330,7 @@ def test_an_error_in_the_backward_pass_is_cured_where_it_can_be(layer):
     ("layer", "text"),
     [(lambda x: Fussy.apply(x, True), "no backward for <fussy>"), (lambda x: torch.from_numpy(x.numpy()), "numpy()")],
 )
-@pytest.mark.usefixtures("no_repairs")
+@pytest.mark.usefixtures("no_repairs", "short_random_search")
 def test_an_error_that_cannot_be_cured_is_shown_with_its_text(layer, text):
     toy = linear(count=20)
     result = gated(before(toy, layer), toy)
@@ -339,7 +343,7 @@ def test_an_error_that_cannot_be_cured_is_shown_with_its_text(layer, text):
     ("command", "gate", "status"),
     [("review", ["--fail-under", 0.1], 1), ("review", [], 1), ("attack", ["--fail-under", 0.1], 1), ("attack", [], 0)],
 )
-@pytest.mark.usefixtures("no_repairs")
+@pytest.mark.usefixtures("no_repairs", "short_random_search")
 def test_the_outcome_stands_first_everywhere_with_every_warning(cli, tmp_path, command, gate, status):
     _, options = write_user_files(tmp_path, count=30)
     source = Path("net.py").read_text().replace("return", "net =")

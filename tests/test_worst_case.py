@@ -67,6 +67,7 @@ def test_apgd_and_square_come_close_with_few_classes(classes, norm):
 
 
 @pytest.mark.parametrize("scale", [1000, 1e-4])
+@pytest.mark.usefixtures("short_random_search")
 def test_the_scale_of_the_logits_changes_nothing(scale):
     toy = linear()
     result = worst(nn.Sequential(toy[0], Apply(lambda logits: logits * scale)), *toy[1:], attacks="pgd,worst-case")
@@ -84,6 +85,7 @@ def test_the_scale_of_the_logits_changes_nothing(scale):
         lambda z: z.exp() / z.exp().sum(dim=1, keepdim=True),
     ],
 )
+@pytest.mark.usefixtures("short_random_search")
 def test_probabilities_are_attacked_through_their_logarithm(squash):
     toy = linear()
     result = worst(nn.Sequential(toy[0], Apply(squash)), *toy[1:])
@@ -105,6 +107,7 @@ MASKS = {
 
 @pytest.mark.parametrize(("mask", "norm"), [("round", "linf"), ("bytes", "linf"), ("detach", "linf"), ("detach", "l2")])
 @pytest.mark.parametrize("finding", ["repaired-gradient", "zero-gradients"])
+@pytest.mark.usefixtures("short_random_search")
 def test_masked_gradients_are_noticed_and_beaten_unasked(mask, norm, finding, request):
     if finding == "zero-gradients":
         request.getfixturevalue("no_repairs")
@@ -123,6 +126,7 @@ def test_a_model_that_clamps_its_input_does_not_freeze_black_pixels():
     assert "clamped-input" in finding_ids(result)
 
 
+@pytest.mark.usefixtures("short_random_search")
 def test_nan_gradients_are_counted_and_beaten():
     toy = linear()
     poison = Apply(lambda images: images + torch.where(images > 2, (images - 5).sqrt(), 0))
@@ -231,6 +235,7 @@ def test_epsilon_zero_changes_nothing():
     assert result.detection["auroc"].isna().all()
 
 
+@pytest.mark.usefixtures("short_random_search")
 def test_the_batch_size_does_not_change_the_result():
     toy = linear(count=16)
     one, many = (worst(*toy, attacks="pgd,apgd-ce,worst-case", steps=8, batch_size=size) for size in (1, 64))
@@ -253,13 +258,14 @@ def test_soft_gradients_see_past_a_relu_that_is_just_off():
 
 
 @pytest.mark.parametrize("defence", [lambda x: torch.from_numpy(x.numpy()), lambda x: (x * 255 + 0.5) // 1 / 255])
+@pytest.mark.usefixtures("short_random_search")
 def test_a_model_that_cannot_be_differentiated_is_attacked_all_the_same(defence):
     toy = linear()
     result = worst(nn.Sequential(Apply(defence), toy[0]), *toy[1:], attacks="pgd")
     np.testing.assert_allclose(accuracy(result, "worst-case"), truth(toy), atol=0.05)
 
 
-@pytest.mark.usefixtures("no_repairs")
+@pytest.mark.usefixtures("no_repairs", "short_random_search")
 def test_masking_on_images_that_the_probe_misses_is_still_acted_on(monkeypatch):
     monkeypatch.setattr("robust_cusp.evaluation.engine.planning.PROBED_IMAGES", 2)
     model, images, labels = linear(count=100)
@@ -292,6 +298,7 @@ def test_soft_gradients_leave_the_forward_pass_alone_even_in_place():
     assert torch.equal(soft(images.clone().requires_grad_()).logits, residual(images))
 
 
+@pytest.mark.usefixtures("short_random_search")
 def test_l2_breaks_are_not_lost_to_rounding_on_large_images():
     toy = linear(classes=3, count=6, shape=(3, 224, 224))
     result = worst(*toy, "l2", attacks="fgm,worst-case")
@@ -299,6 +306,7 @@ def test_l2_breaks_are_not_lost_to_rounding_on_large_images():
     assert "invalid-results" not in finding_ids(result)
 
 
+@pytest.mark.usefixtures("short_random_search")
 def test_a_distant_class_that_moves_fast_is_found_among_a_thousand_with_few_gradients():
     model, images, _ = linear(classes=1000, count=20)
     with torch.no_grad():

@@ -111,6 +111,15 @@ def write_shapes(folder, train=480, test=80, classes=4, side=12):
     return folder / "shapes"
 
 
+def write_backbone(folder):
+    """Two layers that learn the shapes in a fraction of the ResNet's time. Returns the options that name them."""
+    (folder / "backbone.py").write_text(
+        "from torch import nn\n\ndef build():\n"
+        "    return nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.SiLU(), nn.Flatten(), nn.Linear(200, 32), nn.Tanh())\n"
+    )
+    return ["--backbone", f"{folder / 'backbone.py'}:build"]
+
+
 def write_user_files(folder, classes=10, count=60, shape=SHAPE):
     """net.py, net.pt and data.npz as a user would have them. Returns the toy and the options that name them."""
     model, images, labels = linear(classes, count, shape)
