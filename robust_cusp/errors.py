@@ -1,4 +1,4 @@
-"""The one exception that users are meant to see, and help in wording it."""
+"""The exceptions that users are meant to see, and help in wording them."""
 
 import sys
 import traceback
@@ -11,6 +11,32 @@ from types import FrameType
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the cure; the command line prints it and exits with status 2."""
+
+
+class CallFailed(InputError):
+    """One call to a function that stands for a model gave no answer."""
+
+    @property
+    def may_pass(self) -> bool:
+        """It looks like a fault of the network or of a client library, and not of the code."""
+        cause = self.__cause__
+        return isinstance(cause, OSError) or (cause is not None and type(cause).__module__ != "builtins")
+
+
+class UnreadableAnswer(CallFailed):
+    """It took the images, but gave neither scores nor labels."""
+
+
+class ServiceStopped(InputError):
+    """The run can go on once the black box answers again."""
+
+    folder: Path | None = None
+    """Where its answers are kept."""
+
+    def __str__(self) -> str:
+        if self.folder is None:
+            return f"{super().__str__()} A run with --out keeps its answers, and can go on later."
+        return f"{super().__str__()} Its answers so far are kept: repeat the command with --out {self.folder} to go on."
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:

@@ -10,6 +10,7 @@ import robust_cusp.api.sweeps  # noqa: F401 (before `no_figures` can replace a n
 from robust_cusp.attacks.adaptive import stages as adaptive_stages
 from robust_cusp.attacks.worst_case import attempts, eight_bit
 from robust_cusp.cli.app import main
+from robust_cusp.models.queries import meter
 from robust_cusp.report.style import CaptionedFigure
 from robust_cusp.scores.fitting import fit_small
 
@@ -34,6 +35,11 @@ def templates_compiled_once(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("robust_cusp.report.page.Environment", partial(Environment, bytecode_cache=cache))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_pauses_between_tries(monkeypatch):
+    monkeypatch.setattr(meter, "PAUSES", (0,) * len(meter.PAUSES))
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ def run_suite(options: Options, command: str) -> tuple[Suite | None, Path | None
             run.runtime.group.from_main(lambda: bool(read_run(folder)))
         # Also when the run is finished, since each review checks that the model is still the same.
         found = [
-            run_sweep("review", own.model_copy(update={"out": str(folder / name)}), command)
+            run_sweep("review", own.model_copy(update={"out": str(folder / name)}), command, not run.finished)
             for name, own in requests.items()
         ]
         if run.folder is None:

@@ -90,7 +90,9 @@ def mask_of(options: Options) -> Mask | None:
     return Mask(source, pixels.shape[0], pixels.shape[1], np.packbits(pixels).tobytes().hex())
 
 
-def run_sweep(kind: str, options: Options, command: str | None = None) -> tuple[Sweep | None, Path | None]:
+def run_sweep(
+    kind: str, options: Options, command: str | None = None, in_unfinished_suite: bool = False
+) -> tuple[Sweep | None, Path | None]:
     """The result and its folder. Only the main process has them."""
     settings, recipe = sweep_settings(options, review=kind == "review"), base_recipe(options, kind)
     settings = replace(settings, mask=mask_of(options))
@@ -160,6 +162,8 @@ def run_sweep(kind: str, options: Options, command: str | None = None) -> tuple[
         runtime = run.runtime.for_seed(seeds[0]) if len(seeds) > 1 else run.runtime
         evaluation = Evaluation(entrants, settings, runtime, own_attacks, image_folder)
         if run.finished:
+            if in_unfinished_suite and all(one.loaded.fingerprint is None for one in entrants):
+                evaluation = replace(evaluation, candidates=[])  # the review that goes on pays to recognise them
             return (_reused(evaluation, run.folder, run.say), run.folder.path) if run.folder else (None, None)
         result = evaluation.run()
         if len(seeds) > 1:

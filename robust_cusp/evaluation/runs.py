@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from robust_cusp.errors import InputError, first_line
+from robust_cusp.errors import InputError, ServiceStopped, first_line
 from robust_cusp.evaluation.migrations import counted_eps_in_format_4, from_format_1, from_format_4
 from robust_cusp.evaluation.records import (
     FORMAT_VERSION,
@@ -28,7 +28,7 @@ from robust_cusp.evaluation.results import Comparison, Study, Sweep
 from robust_cusp.evaluation.saved_images import ImageFolder, image_index
 from robust_cusp.evaluation.seeds import SeedSweep
 from robust_cusp.evaluation.suites import Suite
-from robust_cusp.runtime.storage import digest_of, read_sealed, write_json, write_sealed
+from robust_cusp.runtime.storage import append_entry, digest_of, read_entries, read_sealed, write_json, write_sealed
 
 Finished = Sweep | Study | Comparison | Suite
 _UNFINISHED = ".unfinished"
@@ -51,6 +51,21 @@ class RunFolder:
 
     def store(self, key: str, content: bytes) -> None:
         write_sealed(self.unfinished / f"{key}.piece", content)
+
+    def entries(self, key: str) -> list[bytes]:
+        return read_entries(self.unfinished / f"{key}.log")
+
+    def append(self, key: str, content: bytes) -> None:
+        append_entry(self.unfinished / f"{key}.log", content)
+
+    @property
+    def has_sent_queries(self) -> bool:
+        return any(self.unfinished.glob("*.log"))
+
+    @property
+    def has_attacked(self) -> bool:
+        """A chunk has been begun or finished, or results have been written."""
+        return any(self.unfinished.glob("*-*.piece")) or list(self.path.iterdir()) != [self.unfinished]
 
     def write_tables(self, result: Finished) -> None:
         for name, table in result.tables().items():
@@ -163,17 +178,21 @@ def claimed(out: Path | None, kind: str, identity: dict[str, Any]) -> Iterator[R
                 "release. Give a new --out."
             )
         else:  # nothing says which run any pieces are of
-            for piece in folder.unfinished.glob("*.piece"):
+            for piece in (*folder.unfinished.glob("*.piece"), *folder.unfinished.glob("*.log")):
                 piece.unlink()
             write_sealed(started, json.dumps(identity).encode())
         for draft in folder.path.glob(".draft-*"):
             shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+        is_paid_for = folder.has_sent_queries
         try:
             yield folder
-        except (InputError, SystemExit):
-            worthless = not any(folder.unfinished.glob("*-*.piece")) and list(folder.path.iterdir()) == [
-                folder.unfinished
-            ]
+        except ServiceStopped as error:
+            error.folder = folder.path
+            raise
+        except (InputError, SystemExit) as error:
+            # After bad input the folder makes way for the mended command. But a client may exit when its service does.
+            is_paid_for |= isinstance(error, SystemExit) and folder.has_sent_queries
+            worthless = not (is_paid_for or folder.has_attacked)
             raise
     finally:
         if worthless or folder.finished:

@@ -16,7 +16,7 @@ from robust_cusp.models.batch_size import BatchSize, default_batch_size
 from robust_cusp.models.borrowing import put_in_eval_mode
 from robust_cusp.models.networks.network import is_built_in
 from robust_cusp.models.output import Output
-from robust_cusp.models.queries import QueryMeter
+from robust_cusp.models.queries.meter import QueryMeter
 from robust_cusp.models.reading import as_output, choose_output, joined, label_logits
 from robust_cusp.models.squashing import SquashRecorder
 
@@ -70,6 +70,8 @@ class Model:
     """It cannot run on `device`, so images go to the CPU and outputs come back."""
     one_at_a_time: bool = False
     """It takes no batches, or, like dynamic int8, scales each by its largest value."""
+    ignores_small_changes: bool = False
+    """A near copy of an image got the very same output, as from a quantiser or a cache."""
     layout: torch.memory_format = torch.contiguous_format
     gives_probabilities: bool = False
     hides_logits: bool = False
@@ -125,22 +127,60 @@ class Model:
         return errors
 
     def _raw(self, images: Tensor, forward: Forward | None = None) -> Any:
-        if self.meter:
-            self.meter.charge(len(images))
-        # A copy, because some models normalise their input in place.
-        images = (images.cpu() if self.on_cpu else images).clone(memory_format=self.layout)
-        return (self.forward if forward is None else forward)(images)
+        def call() -> Any:
+            # A copy, because some models normalise their input in place.
+            copy = (images.cpu() if self.on_cpu else images).clone(memory_format=self.layout)
+            return (self.forward if forward is None else forward)(copy)
+
+        return self.meter.send(len(images), call) if self.meter else call()
 
     def __call__(self, images: Tensor, forward: Forward | None = None) -> Output:
         """One pass of one batch, through the model or through a faster copy of it."""
         if self.one_at_a_time and len(images) > 1:
             return joined([self(image, forward) for image in images.split(1)])
         self.tally.forward += len(images)
+        if self.meter and self.meter.log:
+            return self._logged(images, self.meter)
+        return self._fresh(images, forward)
+
+    def _logged(self, images: Tensor, meter: QueryMeter) -> Output:
+        if self.output:  # one tensor among several, which only a module returns, so that asking again is free
+            meter.used += len(images)
+            return self._fresh(images)
+
+        def ask(rows: slice) -> tuple[Tensor, Output]:
+            output = self._read(raw := self._raw(images[rows]), images[rows], SquashRecorder())
+            raw = raw.detach().reshape(len(output.logits), -1)
+            return raw.float() if raw.is_floating_point() else raw, output
+
+        return self._read(meter.answers(images, ask, decides=True), images, SquashRecorder())
+
+    def reading(self, images: Tensor, read: Callable[[Output, slice], Tensor]) -> Tensor:
+        """`read` of one batch's output, which is also told the rows. Of a black box's answers only this is kept."""
+        if not (self.meter and self.meter.log):
+            return read(self(images), slice(None))
+
+        def ask(rows: slice) -> tuple[Tensor, Output]:
+            output = self._fresh(images[rows])
+            return read(output, rows), output
+
+        self.tally.forward += len(images)
+        return self.meter.answers(images, ask, decides=False)
+
+    @torch.no_grad()
+    def fresh_logits(self, images: Tensor) -> Tensor:
+        """Never from a black box's stored answers."""
+        return torch.cat(self.in_batches(images, lambda rows: self._fresh(images[rows]).logits))
+
+    def _fresh(self, images: Tensor, forward: Forward | None = None) -> Output:
         recorder = SquashRecorder()
         with (
             recorder if (self.gives_probabilities or self.hides_logits) and self.access == "weights" else nullcontext()
         ):
             raw = self._raw(images, forward)
+        return self._read(raw, images, recorder)
+
+    def _read(self, raw: Any, images: Tensor, recorder: SquashRecorder) -> Output:
         key = choose_output(raw, len(images), None) if self.output is None else self.output
         output = as_output(raw, key, images, recorder.logarithm if self.gives_probabilities else None, self.labels)
         if self.access == "labels":
@@ -176,6 +216,8 @@ class Model:
         return results
 
     def batch_size(self, images: Tensor) -> int:
+        if self.meter and self.one_at_a_time:  # so that each answer is kept as it comes
+            return 1
         if self.batch.size is None:
             self.batch.size = default_batch_size(self.module, self._raw, images)
         return self.batch.size

@@ -18,6 +18,10 @@ class Journal(Protocol):
 
     def store(self, key: str, content: bytes) -> None: ...
 
+    def entries(self, key: str) -> list[bytes]: ...
+
+    def append(self, key: str, content: bytes) -> None: ...
+
 
 class NoJournal:
     def load(self, key: str) -> bytes | None:
@@ -25,6 +29,32 @@ class NoJournal:
 
     def store(self, key: str, content: bytes) -> None:
         """Nothing is kept."""
+
+    def entries(self, key: str) -> list[bytes]:
+        return []
+
+    def append(self, key: str, content: bytes) -> None:
+        """Nothing is kept."""
+
+
+class MemoryJournal:
+    """Kept for as long as the process lives."""
+
+    def __init__(self) -> None:
+        self.pieces: dict[str, bytes] = {}
+        self.logs: dict[str, list[bytes]] = {}
+
+    def load(self, key: str) -> bytes | None:
+        return self.pieces.get(key)
+
+    def store(self, key: str, content: bytes) -> None:
+        self.pieces[key] = content
+
+    def entries(self, key: str) -> list[bytes]:
+        return list(self.logs.get(key, []))
+
+    def append(self, key: str, content: bytes) -> None:
+        self.logs.setdefault(key, []).append(content)
 
 
 @dataclass(frozen=True)
@@ -37,6 +67,12 @@ class _Section:
 
     def store(self, key: str, content: bytes) -> None:
         self.journal.store(f"{self.name}{key}", content)
+
+    def entries(self, key: str) -> list[bytes]:
+        return self.journal.entries(f"{self.name}{key}")
+
+    def append(self, key: str, content: bytes) -> None:
+        self.journal.append(f"{self.name}{key}", content)
 
 
 def pack(arrays: dict[str, Any]) -> bytes:

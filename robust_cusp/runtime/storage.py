@@ -4,8 +4,10 @@ import hashlib
 import json
 import os
 import shutil
+import struct
 import uuid
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +18,7 @@ from platformdirs import user_cache_path
 from robust_cusp.errors import InputError
 
 CACHE_VARIABLE = "ROBUST_CUSP_CACHE"
+_LENGTH_AND_CHECKSUM = struct.Struct("<II")
 
 
 def cache_folder() -> Path:
@@ -49,6 +52,27 @@ def read_sealed(path: Path) -> bytes | None:
     stored, length = path.read_bytes() if path.exists() else b"", hashlib.sha256().digest_size
     checksum, content = stored[:length], stored[length:]
     return content if hashlib.sha256(content).digest() == checksum else None
+
+
+def append_entry(path: Path, content: bytes) -> None:
+    """Once this returns, the entry outlives the process, however that ends."""
+    with path.open("ab") as file:
+        file.write(_LENGTH_AND_CHECKSUM.pack(len(content), zlib.crc32(content)) + content)
+
+
+def read_entries(path: Path) -> list[bytes]:
+    """Those up to the first that is damaged. The rest is cut off, so that new ones can follow."""
+    stored = path.read_bytes() if path.exists() else b""
+    entries, end = [], 0
+    while (start := end + _LENGTH_AND_CHECKSUM.size) <= len(stored):
+        length, checksum = _LENGTH_AND_CHECKSUM.unpack_from(stored, end)
+        if not length or zlib.crc32(content := stored[start : start + length]) != checksum:
+            break
+        entries.append(content)
+        end = start + length
+    if end < len(stored):
+        os.truncate(path, end)
+    return entries
 
 
 def read_text(path: Path, encoding: str) -> str:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from robust_cusp.attacks.black_box.oracle import Oracle
 from robust_cusp.attacks.black_box.transfer import attempts, transferred
 from robust_cusp.attacks.breaks import BreakRecord
 from robust_cusp.attacks.judge import Judge
+from robust_cusp.models.queries.meter import LimitReached
 from robust_cusp.models.views.view import View
 from robust_cusp.threats.region import Region, per_image
 
@@ -72,11 +74,8 @@ class Scheduler(ABC):
         """For each image, its best try."""
 
     def run(self, surrogates: Sequence[View]) -> None:
-        try:
+        with suppress(LimitReached):  # failed calls have spent what the search had planned with
             self._search(surrogates)
-        except BaseException:
-            self.oracle.save()
-            raise
 
     @abstractmethod
     def _search(self, surrogates: Sequence[View]) -> None: ...

@@ -13,7 +13,6 @@ from robust_cusp.attacks.breaks import BreakRecord
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.registry import ATTACKS, DEFAULT_QUERIES, WORST_CASE
 from robust_cusp.attacks.task import Task
-from robust_cusp.runtime.context import NoJournal
 from robust_cusp.threats.region import Region, per_image
 
 SCHEDULERS: dict[str, type[Scheduler]] = {"dense": DenseScheduler, "sparse": SparseScheduler, "poses": PoseScheduler}
@@ -27,7 +26,7 @@ def run(task: Task, region: Region) -> Tensor:
     clean = judge.read(region.centre, task.labels)
     breaks = BreakRecord(clean, task.labels, task.threat, [task.eps])
     queries = UNLIMITED if task.name == WORST_CASE else task.settings.get("queries", DEFAULT_QUERIES)
-    oracle, donors = Oracle(judge.model, (queries - 1) * len(region), NoJournal()), (clean.images, clean.prediction)
+    oracle, donors = Oracle(judge.model, (queries - 1) * len(region)), (clean.images, clean.prediction)
     scheduler = SCHEDULERS[task.threat.kind](oracle, judge, [Goal.of(breaks)], donors, task.generator, task.effort)
     scheduler.run([])
     return breaks.best.images.where(per_image(breaks.level == 0), scheduler.closest)

@@ -51,9 +51,6 @@ KINDS = {
         "An answer does not depend on earlier queries",
         advice="Review the model behind the cache or stateful defence. An attacker can send the attacked image first.",
     ),
-    "answers-changed": Kind(
-        "Clean images kept their answers during the run", advice="Repeat the run on a version that stays the same."
-    ),
     "queries-ran-out": Kind("The search had levelled off at the limit on queries", advice="Give more --queries."),
     "poses-left": Kind("The search of poses ended", advice="Give more --queries: 2,000 is usually enough."),
     "finer-poses-win": Kind("The grid of poses is fine enough", advice="Give --effort thorough."),

@@ -24,6 +24,7 @@ from robust_cusp.threats.region import l2_norm
 Probes = dict[str, np.ndarray]
 """For each model by number: some images, and what it made of them and of all its clean images."""
 
+BOUNDARY = "decision boundary"
 _IMAGES_OF_EACH_KIND = 8
 # Of the values' standard deviation: room for the rounding of another batch size or number of threads.
 _TOLERANCE = 1e-3
@@ -78,7 +79,8 @@ def _readings(subject: Subject, images: Tensor, tryouts: Tryouts) -> dict[str, n
     on_clean = {"answers": subject.predictions} | {f"score {name}": row for name, row in subject.clean_scores.items()}
     on_clean = {f"{name} on clean images": values for name, values in on_clean.items()}
     if model.meter:  # these cost no further queries
-        return {} if model.is_random else on_clean
+        boundary = {} if subject.boundary is None else {BOUNDARY: subject.boundary}
+        return {} if model.is_random else on_clean | boundary
     with private_randomness(0, model.device):
         logits = torch.cat(model.judged(images, lambda output: output.logits))
         behind = (logits.amax(dim=1, keepdim=True) - logits).clamp_max(10 * typical_spread(logits))

@@ -1,6 +1,7 @@
 """One chunk of images through every model, an epsilon at a time, so that each meets the others' attacked images."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import pairwise, permutations
 
 from torch import Tensor
@@ -20,8 +21,11 @@ def sweep_chunk(plans: Sequence[Plan], rows: slice, advance: Advance, saved: Ima
     that runs out of memory is done in halves."""
     models = [plan.subject.model for plan in plans]
     batch_sizes = [model.batch.size for model in models]
+    seed = derived_seed(plans[0].settings.seed, rows.start)
     try:
-        with private_randomness(derived_seed(plans[0].settings.seed, rows.start), models[0].device):
+        with private_randomness(seed, models[0].device), ExitStack() as logs:
+            for meter in (model.meter for model in models if model.meter):
+                logs.enter_context(meter.logging(f"{rows.start}-{rows.stop}"))
             return ChunkSweep(plans, rows, advance, saved).run()
     except (RuntimeError, InputError) as error:
         if rows.stop - rows.start == 1 or not is_out_of_memory(error.__cause__ or error):

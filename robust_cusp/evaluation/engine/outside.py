@@ -21,26 +21,19 @@ def search_from_outside(
     plan: Plan, name: str, goals: list[Goal], rows: slice, generator: torch.Generator, advance: Advance
 ) -> Counter[str]:
     subject, settings, count = plan.subject, plan.settings, rows.stop - rows.start
-    model, later, reserve = subject.model, len(subject.split) - rows.stop, 0
+    model, later, held_back = subject.model, len(subject.split) - rows.stop, 0
     if model.meter:
         # For each image: the evidence, the other attacks' results, and the other models' attacked images.
         afterwards = settings.review + len(settings.eps) * (len(plan.singles) + min(plan.rivals, 1) * 2)
         share = model.meter.left * count // (count + later)
         allowance = max(0, share - min(count * afterwards * model.judged_draws, share // 2))
         allowance //= 1 + any(attack.name != REPLAY for attack in plan.singles)
-        reserve = (model.meter.left - allowance) // 2
+        held_back = (model.meter.left - allowance) // 2
     elif name == WORST_CASE:
         allowance = UNLIMITED * count
     else:
         model, allowance = replace(model, access=ATTACKS[name].access), (settings.query_limit - 1) * count
-    oracle = Oracle(
-        model,
-        max(allowance, 1),
-        plan.journal,
-        f"{plan.work}-answers-{plan.number}-{name}-{rows.start}",
-        reserve,
-        advance,
-    )
+    oracle = Oracle(model, max(allowance, 1), held_back, advance)
     # One chunk of sorted data holds a single class.
     donors = subject.split.stratified(_DONORS, settings.seed)
     images = first_images(donors, model.device, _DONORS)
@@ -50,4 +43,17 @@ def search_from_outside(
     scheduler = search(oracle, judge, goals, plan.diagnosis.of_target or known, generator, settings.effort)
     scheduler.run(plan.diagnosis.surrogates)
     advance(1 - oracle.used / oracle.allowance)
+    if model.meter:
+        scheduler.counts.update(_progress(goals[0], oracle))
     return scheduler.counts
+
+
+def _progress(goal: Goal, oracle: Oracle) -> dict[str, int]:
+    """What shows whether the search ended too soon: its queries, and for each epsilon the breaks in their second half
+    and the survivors."""
+    halfway = 1 + oracle.allowance / len(goal.found_after) / 2
+    late, standing = (goal.found_after > halfway).sum(dim=0), goal.found_after.isnan().sum(dim=0)
+    counts = {"search queries": oracle.allowance}
+    for level in range(goal.lowest, len(late)):
+        counts |= {f"late breaks {level}": int(late[level]), f"survivors {level}": int(standing[level])}
+    return counts

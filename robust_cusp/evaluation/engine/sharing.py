@@ -26,7 +26,7 @@ def chunk_results(plans: list[Plan], work: str, runtime: Runtime, saved: ImageFo
     """One for each model, over all its chunks. Each process takes one chunk in a round, and the main one stores the
     round's results, under the name of the `work`, before the next."""
     group = runtime.group
-    plans = [replace(plan, journal=runtime.journal, work=work, rivals=len(plans) - 1) for plan in plans]
+    plans = [replace(plan, rivals=len(plans) - 1) for plan in plans]
     chunks = {f"{work}-{rows.start}-{rows.stop}": rows for rows in group.from_main(partial(_chunks, plans, runtime))}
     done = group.from_main(lambda: {key: found for key in chunks if (found := _stored(key, runtime.journal, saved))})
     waiting = [key for key in chunks if key not in done]

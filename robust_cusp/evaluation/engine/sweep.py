@@ -5,7 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -17,9 +17,9 @@ from robust_cusp.attacks.registry import ATTACKS, CLEAN, EIGHT_BIT, TRANSFER, WO
 from robust_cusp.data.pictures import source_files
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError
-from robust_cusp.evaluation.engine.behaviour import Tryouts, changed_behaviour, take_probes
+from robust_cusp.evaluation.engine.behaviour import BOUNDARY, Tryouts, changed_behaviour, take_probes
 from robust_cusp.evaluation.engine.chunk_results import ChunkResult
-from robust_cusp.evaluation.engine.meters import metered
+from robust_cusp.evaluation.engine.meters import meters_for
 from robust_cusp.evaluation.engine.planning import Plan, plan_for
 from robust_cusp.evaluation.engine.sharing import chunk_results
 from robust_cusp.evaluation.engine.sweep_checks import sweep_checks
@@ -28,7 +28,6 @@ from robust_cusp.evaluation.records import DataRecord, ModelRecord, SweepRecord
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.evaluation.saved_images import KEPT_UNASKED, ImageFolder
 from robust_cusp.evaluation.settings import SweepSettings
-from robust_cusp.models.queries import QueryMeter
 from robust_cusp.runtime.context import Runtime, pack, unpack
 from robust_cusp.runtime.devices import private_randomness, true_float32
 from robust_cusp.runtime.provenance import provenance
@@ -47,12 +46,8 @@ class Evaluation:
     """Gives a place for the attacked images, from a name for the work."""
 
     def run(self) -> Sweep:
-        with metered(self.candidates, self.settings, self.runtime) as journal:
-            return replace(self, runtime=replace(self.runtime, journal=journal))._run(journal.meters)
-
-    def _run(self, meters: Sequence[QueryMeter | None]) -> Sweep:
         settings, runtime = self.settings, self.runtime
-        with self._subjects(meters) as subjects:
+        with self._subjects() as subjects:
             known = {**ATTACKS, **self.own_attacks}
             plans = [plan_for(number, subject, settings, known) for number, subject in enumerate(subjects)]
             probes = runtime.group.from_main(partial(self._probes, plans))
@@ -78,12 +73,10 @@ class Evaluation:
 
     def changed_since(self, sweep: Sweep) -> str | None:
         """Why a finished run may not be that of these models, scores and attacks; None if it is."""
-        for loaded in (one.loaded for one in self.candidates if one.loaded.fingerprint is None):
-            return f"{loaded.name} has no weights to recognise it by"
-        with (
-            metered(self.candidates, self.settings, self.runtime) as journal,
-            self._subjects(journal.meters) as subjects,
-        ):
+        for number, loaded in enumerate(one.loaded for one in self.candidates):
+            if loaded.fingerprint is None and f"{number}/{BOUNDARY}" not in sweep.probes:
+                return f"{loaded.name} has no weights to recognise it by"
+        with self._subjects() as subjects:
             change = changed_behaviour(subjects, sweep.probes, self._tryouts)
         return (
             change and f"{change} changed since then, so a model, score or attack is no longer the same, or is random"
@@ -94,8 +87,9 @@ class Evaluation:
         return Tryouts(list(self.own_attacks.values()), self.settings)
 
     @contextmanager
-    def _subjects(self, meters: Sequence[QueryMeter | None]) -> Iterator[list[Subject]]:
+    def _subjects(self) -> Iterator[list[Subject]]:
         settings, device = self.settings, self.runtime.device
+        meters = meters_for(self.candidates, settings, self.runtime)
         with true_float32(device), torch.inference_mode(False), ExitStack() as loans:
             with private_randomness(settings.seed, device):
                 subjects = [
@@ -164,7 +158,7 @@ def _completed(plan: Plan, result: ChunkResult, checks: list[Check], passes: Cou
     record.checks = settled([*record.checks, *plan.diagnosis.checks, *checks])
     record.counts, record.evidence = {**result.notes.counts, **passes}, len(result.notes.evidence)
     if meter := plan.subject.model.meter:
-        record.queries = meter.spent
+        record.queries = meter.sent
     return record
 
 

@@ -12,16 +12,18 @@ from torch import Tensor
 from robust_cusp.data.pictures import preprocessed
 from robust_cusp.data.preprocessing import Preprocessing
 from robust_cusp.data.split import Split
-from robust_cusp.errors import InputError, first_line, place_of
+from robust_cusp.errors import CallFailed, InputError, ServiceStopped, UnreadableAnswer, first_line, place_of
 from robust_cusp.evaluation.preparation.preflight import first_images
 from robust_cusp.models.answers import Access
 from robust_cusp.models.borrowing import borrowed
+from robust_cusp.models.loading.callables import FORM
 from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.model import Forward, Model, layers_of
-from robust_cusp.models.queries import QueryMeter
+from robust_cusp.models.queries.meter import QueryMeter
 from robust_cusp.models.reading import heads_in
 from robust_cusp.runtime.devices import is_device_fault, private_randomness
 
+_NUDGE = 1e-3
 _USUAL_SIDES = (224, 32, 28, 64, 96, 128, 256, 299, 384, 227, 160, 192, *range(2, 64))
 
 
@@ -33,6 +35,7 @@ def fitted_to(
     loans: ExitStack,
     access: Access = "weights",
     meter: QueryMeter | None = None,
+    is_second_look: bool = False,
 ) -> tuple[Model, Split, Preprocessing]:
     """The model, on loan until `loans` closes, and the images as it takes them. Grey and RGB are converted if need
     be; sizes never are unless asked."""
@@ -53,15 +56,24 @@ def fitted_to(
                     with borrowed(model.module):
                         model = model.with_output(loaded.output, images)
                     if meter is None:
-                        _refuse_memory(model, images, loaded.name)
+                        model = _without_state(model, images, loaded.name)
                 except Exception as error:
                     failures.append((error, images, on_cpu))
                     if is_device_fault(error) or isinstance(error, _KeepsState):
                         raise
-                else:
-                    loans.push(loan.pop_all())
-                    return model, seen, steps
+                    continue
+                if meter and failures and not is_second_look:  # the service may have been down, whatever the form
+                    loan.close()
+                    return fitted_to(loaded, split, device, batch_size, loans, access, meter, is_second_look=True)
+                if meter:
+                    meter.form_is_known = True
+                loans.push(loan.pop_all())
+                return model, seen, steps
+        if isinstance(failures[-1][0], UnreadableAnswer):  # it took these images
+            break
     cause, images, _ = max(failures, key=lambda failure: failure[2])  # on the CPU, the device is not to blame
+    if isinstance(cause, CallFailed):
+        raise (ServiceStopped(str(cause)) if meter and meter.is_resumed else InputError(f"{cause} {FORM}")) from cause
     if isinstance(cause, InputError):
         raise cause
     with borrowed(layers_of(forward)), torch.no_grad():
@@ -92,9 +104,12 @@ class _KeepsState(InputError):
         )
 
 
-def _refuse_memory(model: Model, images: Tensor, name: str) -> None:
-    """A second call differs from the first in a random model too. But only one with a memory gives the first answer
-    again once its attributes are put back."""
+def _without_state(model: Model, images: Tensor, name: str) -> Model:
+    """Refuses a model that keeps state, and notes whether near copies get the very same output.
+
+    A second call differs from the first in a random model too. But only one with a state gives the first answer again
+    once its attributes are put back.
+    """
 
     def logits(batch: Tensor) -> Tensor:
         with private_randomness(0, model.device):
@@ -109,11 +124,12 @@ def _refuse_memory(model: Model, images: Tensor, name: str) -> None:
             raise _KeepsState(name)
     larger = torch.cat([images, images[:1]])
     with borrowed(model.module):
-        logits(larger)
+        before = logits(larger)[: len(images)]
         try:
-            logits(images)
+            nudged = logits(images + _NUDGE * (0.5 - images).sign())
         except RuntimeError as error:  # each size worked as the first
             raise _KeepsState(name) from error
+    return replace(model, ignores_small_changes=torch.equal(before, nudged))
 
 
 def _cure(forward: Forward, images: Tensor) -> str:

@@ -1,7 +1,7 @@
 """A model made ready for a sweep: checked, with its images, its scores and their alarm thresholds."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,8 +19,9 @@ from robust_cusp.data.pictures import preprocessed
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError
 from robust_cusp.evaluation.metrics import FALSE_ALARM_RATE, alarm_threshold, share
-from robust_cusp.evaluation.preparation import preflight
+from robust_cusp.evaluation.preparation import preflight, services
 from robust_cusp.evaluation.preparation.input_form import fitted_to
+from robust_cusp.evaluation.preparation.memory import find_crossings
 from robust_cusp.evaluation.preparation.relatives import relatives_of
 from robust_cusp.evaluation.preparation.suspects import Trial, require_one_head, require_sound_accuracy
 from robust_cusp.evaluation.preparation.targets import of_other_classes, target_class
@@ -31,7 +32,7 @@ from robust_cusp.models.inspection import gives_labels, inspected, inspected_fro
 from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.model import Model
 from robust_cusp.models.output import Score
-from robust_cusp.models.queries import QueryMeter
+from robust_cusp.models.queries.meter import QueryMeter
 from robust_cusp.models.reading import NAMED_LOGITS, heads_in
 from robust_cusp.runtime.context import Runtime
 from robust_cusp.scores.catalogue import Catalogue
@@ -75,6 +76,8 @@ class Subject:
     of_target: Split | None = None
     """A few images of the target class, which are not attacked."""
     mask: Tensor | None = None
+    boundary: np.ndarray | None = None
+    """Where a black box's answer changes along a few lines. That tells it from another model."""
 
     def threat(self, name: str) -> Threat:
         return threat_named(name, self.mask)
@@ -120,9 +123,12 @@ def prepare(
     candidate: Candidate, settings: SweepSettings, runtime: Runtime, meter: QueryMeter | None, loans: ExitStack
 ) -> Subject:
     """The model is the user's own object. It is as they left it once `loans` has closed."""
-    loaded, device, access = candidate.loaded, runtime.device, settings.access_to(candidate.loaded.access)
+    loaded = services.with_class_names(candidate.loaded, candidate.dataset.test)
+    device, access = runtime.device, settings.access_to(loaded.access)
     had_dropout = not getattr(loaded.module, "training", False) and _drops_out(loaded.module)
     model, whole, steps = fitted_to(loaded, candidate.dataset.test, device, runtime.batch_size, loans, access, meter)
+    # Before a memory has filled up with other images.
+    crossings = find_crossings(model, whole) if model.ignores_small_changes else None
     if meter:
         model, sample = inspected_from_outside(model, preflight.first_images(whole, device, 2), loaded.name)
         if settings.access not in (None, model.access):
@@ -159,9 +165,12 @@ def prepare(
             f"for 5% false alarms. {cure}, or leave the gate out."
         )
     judge = Judge(model, scores)
-    predictions, clean_scores = scored(judge, split, gives_labels(model, sample))
+    with meter.logging("setup") if meter else nullcontext():
+        crossings = services.watched(model, meter, whole) if meter else crossings
+        predictions, clean_scores = scored(judge, split, gives_labels(model, sample))
     trial = Trial(loaded, model, split, steps, candidate.dataset.test)
-    notes, outputs = list(loaded.notes), list(heads_in(sample.raw, len(sample.logits)))
+    notes = [*loaded.notes, *services.unknown_name_notes(loaded, split, predictions)]
+    outputs = list(heads_in(sample.raw, len(sample.logits)))
     if len(outputs) > 1:
         if loaded.output is None and model.output not in NAMED_LOGITS and not meter:
             require_one_head(trial, predictions)
@@ -176,7 +185,7 @@ def prepare(
         notes.append("It came with dropout on, which its eval() turns off. To keep it on, override train().")
 
     if meter:
-        meter.limit = max(meter.spent, meter.limit * int(attacked.sum()) // len(split))
+        meter.limit = max(meter.sent, meter.limit * int(attacked.sum()) // len(split))
     own_class = None
     if target is not None:
         answers = dict(zip(split.positions[~attacked].tolist(), predictions[~attacked].tolist(), strict=True))
@@ -193,6 +202,8 @@ def prepare(
         for name in aimed_at
         for check in _threshold_checks(name, threshold_images, clean_scores[name] > thresholds[name])
     ]
+    if crossings:
+        checks.append(crossings.check(trusts_scores=model.access == "scores"))
     if settings.review:
         checks += no_attack(settings.eps)
     if candidate.just_trained and loaded.training:
@@ -238,6 +249,7 @@ def prepare(
         copies,
         of_target,
         mask,
+        crossings.places if crossings and meter else None,
     )
 
 

@@ -1,0 +1,76 @@
+"""What only a black box needs before it is attacked: its class names matched, and a watch on its answers."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from robust_cusp.data.split import Split
+from robust_cusp.errors import InputError
+from robust_cusp.evaluation.preparation.memory import MOST_QUERIES, Crossings, find_crossings
+from robust_cusp.evaluation.preparation.preflight import first_images
+from robust_cusp.models.loading.callables import Service
+from robust_cusp.models.loading.loaded import LoadedModel
+from robust_cusp.models.model import Model
+from robust_cusp.models.queries.canaries import ROUTINE, Canaries, answers_in
+from robust_cusp.models.queries.meter import AnswersChanged, QueryMeter
+
+_MOST_CANARIES = 8
+# The most that each may take of the limit.
+_SHARE_FOR_CANARIES, _SHARE_FOR_MEMORY = 1 / 20, 1 / 4
+_MANY_WITNESSES = 1 / 4
+"""Another model changes about half of their answers."""
+
+
+def with_class_names(loaded: LoadedModel, split: Split) -> LoadedModel:
+    if not isinstance(loaded.forward, Service):
+        return loaded
+    return replace(loaded, forward=Service(loaded.forward.function, split.class_names))
+
+
+def watched(model: Model, meter: QueryMeter, whole: Split) -> Crossings | None:
+    """Set the watch on its answers, and test it for a memory if the limit allows."""
+    count = max(ROUTINE, min(_MOST_CANARIES, int(_SHARE_FOR_CANARIES * meter.limit)))
+    in_turns = np.argsort(pd.Series(whole.labels).groupby(whole.labels).cumcount().to_numpy(), kind="stable")[:count]
+    images = first_images(whole[np.sort(in_turns)], model.device, count)
+    logits = _single_logits(model, images)
+    if len(answers_in(logits).unique()) == 1 and count == _MOST_CANARIES:  # as where the data has one class
+        others = torch.cat([1 - images[:2], images[:1] * 0, images[:1] * 0 + 1])
+        images, logits = torch.cat([images, others]), torch.cat([logits, _single_logits(model, others)])
+    meter.watch(Canaries.of(images, logits, model.fresh_logits, model.is_random))
+    if model.is_random or _SHARE_FOR_MEMORY * meter.limit < MOST_QUERIES:
+        return None
+    if crossings := find_crossings(model, whole):
+        _require_same_boundary(model, meter, crossings)
+    return crossings
+
+
+def _require_same_boundary(model: Model, meter: QueryMeter, crossings: Crossings) -> None:
+    """Two versions of a model can agree on every clean image, but not on the images next to the boundary."""
+    before = answers_in(crossings.witness_logits)
+    are_steady = torch.equal(answers_in(_single_logits(model, crossings.witnesses)), before)
+    if are_steady and meter.is_resumed:
+        changed = answers_in(model.fresh_logits(crossings.witnesses)) != before
+        if changed.float().mean() > _MANY_WITNESSES:
+            raise AnswersChanged
+
+
+def _single_logits(model: Model, images: Tensor) -> Tensor:
+    """From one draw, even of a random model."""
+    return torch.cat(replace(model, is_random=False).judged(images, lambda output: output.logits))
+
+
+def unknown_name_notes(loaded: LoadedModel, split: Split, predictions: np.ndarray) -> list[str]:
+    """A name that is none of the data's counts as wrong. But it may be another word for a class, which could then
+    never be reached."""
+    if not isinstance(loaded.forward, Service) or not loaded.forward.unknown_names:
+        return []
+    names = ", ".join(map(repr, loaded.forward.unknown_names))
+    if missing := [split.class_names[label] for label in np.setdiff1d(split.labels, predictions)]:
+        raise InputError(
+            f"The model {loaded.name!r} answers with {names}, which the data's classes lack, and never with "
+            f"{', '.join(map(repr, missing[:8]))}. Name the classes as the model does, with --classes."
+        )
+    return [f"It also answers with names that are no class of the data, such as {names}. Those count as wrong."]
