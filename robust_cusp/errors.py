@@ -8,6 +8,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from types import FrameType
 
+_MISTAKES = (AssertionError, AttributeError, IndexError, ModuleNotFoundError, NameError, TypeError, ValueError)
+
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the cure; the command line prints it and exits with status 2."""
@@ -18,9 +20,10 @@ class CallFailed(InputError):
 
     @property
     def may_pass(self) -> bool:
-        """It looks like a fault of the network or of a client library, and not of the code."""
+        """It is no evident mistake in the code, or in the form of the images."""
         cause = self.__cause__
-        return isinstance(cause, OSError) or (cause is not None and type(cause).__module__ != "builtins")
+        is_about_form = any(word in str(cause) for word in ("shape", "size", "channel"))
+        return cause is not None and type(cause) not in _MISTAKES and not is_about_form
 
 
 class UnreadableAnswer(CallFailed):

@@ -75,7 +75,7 @@ def test_a_declared_access_can_pass_and_sees_nothing_more_of_a_module():
 def test_a_service_that_never_changes_its_answer_cannot_pass():
     images, labels = linear(classes=2, count=10)[1], torch.zeros(10)
     result = robust_cusp.sweep(lambda x: np.zeros(len(x), int), (images, labels), 0.3, access="labels", queries=100)
-    assert doubts(result) == {"no-start"} and not result.passed
+    assert doubts(result) == {"no-start"} and result.verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(
@@ -94,14 +94,14 @@ def test_a_surrogate_also_serves_a_module_without_gradients():
     service = Counted(toy[0])
     opaque = Apply(lambda images: torch.tensor(service(images.detach().numpy())))
     result = robust_cusp.sweep(opaque, toy[1:], 0.06, attacks="worst-case", effort="quick", surrogate=toy[0])
-    assert right(result, "worst-case", 0.06).tolist() == survives(*toy, 0.06).tolist() and result.passed
+    assert right(result, "worst-case", 0.06).tolist() == survives(*toy, 0.06).tolist() and result.verdict == "ungated"
 
 
 @pytest.mark.usefixtures("no_figures")
 def test_a_failing_service_stops_the_run_and_no_answer_is_asked_for_again(tmp_path):
     model, images, labels = linear(classes=3, count=20)
     options = {"data": (images, labels), "eps": EPS["linf"], "queries": 500, "out": tmp_path / "run"}
-    with pytest.raises(InputError, match=r"timed out.*same --out"):
+    with pytest.raises(InputError, match=r"timed out.*with --out .*run to go on"):
         robust_cusp.sweep(first := Counted(model, fails_after=7000), **options)
     resumed = robust_cusp.sweep(second := Counted(model), **options)
     assert second.queries > 2000 and first.queries + second.queries == resumed.record["models"][0]["queries"] <= 10_000
@@ -113,7 +113,7 @@ def test_a_review_with_the_weights_can_show_what_an_outsider_does():
     toy = linear(classes=3, count=20)
     with pretend_gpu("cuda:0") as gpu:
         result = robust_cusp.review(toy[0], toy[1:], 0.06, effort="quick", queries=200, device="cuda:0")
-    assert gpu.errors == [] and result.passed and "queries" in result.figures()
+    assert gpu.errors == [] and result.verdict == "ungated" and "queries" in result.figures()
     for attack, curve in result.tables["queries"].groupby("attack"):
         assert (
             curve["queries"].tolist() == [1, 2, 5, 10, 20, 50, 100, 200] and curve["accuracy"].is_monotonic_decreasing
@@ -133,7 +133,8 @@ def test_a_review_with_the_weights_can_show_what_an_outsider_does():
         ({"queries": 0}, "whole number"),
         ({"surrogate": linear(seed=1)[0]}, "same classes"),
         ({"surrogate": len}, "no gradients"),
-        ({"model": lambda images: ["cat"] * len(images)}, "return numbers"),
+        ({"model": lambda images: ["cat"] * len(images)}, "answers with 'cat'.*--classes"),
+        ({"model": lambda images: [{"label": 1}] * len(images)}, "no table of numbers"),
         ({"model": lambda images: linear()[0](images)}, "torch.nn.Module"),
         ({"model": lambda images: np.zeros((7, 3))}, "a row for each"),
     ],
@@ -195,4 +196,4 @@ def test_a_probability_of_just_0_or_1_is_still_a_score():
     result = robust_cusp.sweep(
         lambda x: softmax(20 * service(x), axis=1)[:, 1].round(2).squeeze(), toy[1:], 0.06, access="scores", queries=500
     )
-    assert result.passed and right(result, "worst-case", 0.06).tolist() == survives(*toy, 0.06).tolist()
+    assert result.verdict == "ungated" and right(result, "worst-case", 0.06).tolist() == survives(*toy, 0.06).tolist()

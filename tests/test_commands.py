@@ -54,7 +54,7 @@ def test_the_main_job_writes_a_whole_run_that_report_redraws(cli, tmp_path, requ
     assert summary.query("attack == 'pgd' and eps == 0.5")["accuracy"].max() == 0
     aimed = detection.query("attack == 'adaptive'").groupby("model")["score"].agg(set).to_dict()
     assert aimed == {"baseline": {"max-softmax"}, "cusp": {"cusp-mse"}, "dirichlet": {"dirichlet-tcp"}}
-    assert record["format_version"] == 4 and record["passes"]["forward"] > record["passes"]["backward"] > 0
+    assert record["format_version"] == 5 and record["passes"]["forward"] > record["passes"]["backward"] > 0
     assert all(set(finding) == {"id", "severity", "message"} for finding in record["findings"])
 
     page = (run / "report.html").read_text()
@@ -243,7 +243,7 @@ def test_a_finished_run_is_never_overwritten(cli, tmp_path):
 def test_python_results_save_as_a_run_folder(cli):
     model, images, labels = linear()
     result = robust_cusp.review(model, (images, labels), "8/255", effort="quick", fail_under=0.99)
-    assert not result.passed and {"accuracy", "classes", "gallery"} <= set(result.figures())
+    assert result.verdict == "fail" and {"accuracy", "classes", "gallery"} <= set(result.figures())
     assert result.save("run") == Path("run/report.html")
     assert cli("report", "run")[0] == 0
     Path("run/run.json").write_text('{"format_version": 99}')

@@ -159,7 +159,7 @@ def test_an_int8_file_is_judged_itself_and_falls_to_whatever_the_float_attack_br
     standing = right(result, "worst-case", 0.01)
     assert standing.tolist() == is_right(result.images("worst-case", 0.01)).tolist()
     assert 0 < standing.sum() <= is_right(robust_cusp.attack(model, images, labels, 0.01, seed=0)).sum() < 20
-    assert "quantised" in check_of(result, "repaired-gradient")["seen"] and result.passed
+    assert "quantised" in check_of(result, "repaired-gradient")["seen"] and result.verdict == "ungated"
 
 
 def test_a_defence_inside_the_file_is_named_and_brings_the_search(tmp_path):
@@ -167,7 +167,7 @@ def test_a_defence_inside_the_file_is_named_and_brings_the_search(tmp_path):
     path = exported(nn.Sequential(Apply(lambda x: (x * 15 + 0.5).floor() / 15), toy[0]), toy[1], tmp_path / "net.onnx")
     result = robust_cusp.sweep(path, toy[1:], 0.1, norm="l2", attacks="pgd", effort="quick")
     assert "rounded" in check_of(result, "repaired-gradient")["seen"] and "worst-case" in set(result.summary["attack"])
-    assert not result.passed
+    assert result.verdict == "inconclusive"
 
 
 def test_an_unknown_operator_makes_it_a_black_box(tmp_path):

@@ -87,7 +87,7 @@ def test_an_attack_gets_no_credit_beyond_epsilon_and_cannot_spoil_the_run():
     result = robust_cusp.sweep(model, (images, labels), 0.01, attacks=[cheat, "worst-case"], effort="quick")
     assert right(result, "worst-case", 0.01).tolist() == survives(model, images, labels, 0.01).tolist()
     assert result.samples["perturbation"].max() < 0.010001 and torch.equal(result.images("clean"), linear()[1])
-    assert "54 images" in check_of(result, "outside-the-threat")["seen"] and result.passed
+    assert "54 images" in check_of(result, "outside-the-threat")["seen"] and result.verdict == "ungated"
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def test_a_model_that_fails_on_the_device_runs_on_the_cpu(device, step):
         result = robust_cusp.sweep(wrapped, (images, labels), 0.03, attacks="worst-case", effort="quick", device=device)
     assert {type(error) for error in gpu.errors} == {TypeError} and len(gpu.errors) == 2  # a batch, then one image
     assert right(result, "worst-case", 0.03).tolist() == survives(model, images, labels, 0.03).tolist()
-    assert result.passed and any("runs on the CPU" in finding["message"] for finding in result.findings)
+    assert result.verdict == "ungated" and any("runs on the CPU" in finding["message"] for finding in result.findings)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -180,14 +180,15 @@ def test_runs_that_differ_are_refused(cli, changes, named):
 def test_runs_of_earlier_releases_are_compared(cli):
     shutil.copytree(STORED, "stored")
     for run in Path("stored").glob("*/run"):
-        assert cli("compare", run, run, "--max-drop", 0)[0] == 0
+        assert cli("compare", run, run, "--max-drop", 0.5, "--out", run.parent.name)[0] == 0
+        assert not pd.read_csv(f"{run.parent.name}/difference.csv")["difference"].any()
     status, printed = cli("compare", *["stored/format-1/masked-run"] * 2, "--max-drop", 0.5)
     assert status == 1 and "inconclusive" in printed and "0.2.0" in printed
     status, printed = cli("compare", "stored/format-2/run", "stored/format-2/run", "--old-model", "cusp")
     assert status == 2 and "--new-model" in printed
 
 
-def test_a_gain_under_attack_excuses_only_a_smaller_clean_loss(cli):
+def test_no_gain_under_attack_excuses_a_clean_loss_but_a_limit_of_its_own_does(cli):
     images, labels = (
         torch.linspace(0.3, 0.7, 400).view(-1, 1, 1, 1).expand(-1, 1, 2, 2).clone(),
         torch.arange(400) // 200,
@@ -198,6 +199,7 @@ def test_a_gain_under_attack_excuses_only_a_smaller_clean_loss(cli):
         model = Apply(lambda batch, pixel=pixel, middle=middle: batch.flatten(1)[:, pixel] - middle)
         robust_cusp.sweep(model, (images, labels), 0.12, attacks="pgd", min_clean_accuracy=0, out=name)
     status, printed = cli("compare", "faint", "sturdy", "--max-drop", 0.02)
-    assert status == 0 and "lost 5.0 points on clean images" in printed, printed
-    status, printed = cli("compare", "faint", "lopsided", "--max-drop", 0.02)
+    assert status == 1 and "5.0 points (20 of 400 images) on clean images" in printed and "0.08@0" in printed
+    assert cli("compare", "faint", "sturdy", "--max-drop", 0.02, "--max-drop", "0.08@0")[0] == 0
+    status, printed = cli("compare", "faint", "lopsided", "--max-drop", 0.02, "--max-drop", "0.08@0")
     assert status == 1 and "on clean images" in printed

@@ -56,18 +56,33 @@ def test_damage_to_a_run_without_checksums_is_noticed(cli):
     assert status == 2 and "disagree" in printed
 
 
-@pytest.mark.parametrize("name", ["review", "suite", "comparison", "hardening", "seeds", "own-backbone-run"])
+VERDICTS_OF_0_5_0 = {
+    "review": "Verdict: passed, by the weaker checks of robust-cusp 0.5.0",
+    "suite": "Verdict: inconclusive",
+    "comparison": "Verdict: passed, by the weaker checks of robust-cusp 0.5.0",
+    "hardening": "Trained, and the self-checks hold",
+    "seeds": "Verdict: ungated",
+    "own-backbone-run": "Verdict: ungated",
+}
+
+
+@pytest.mark.parametrize("name", VERDICTS_OF_0_5_0)
 @pytest.mark.usefixtures("unrendered_figures")
 def test_each_kind_of_run_of_0_5_0_gives_its_tables_and_its_verdict(name, cli):
     shutil.copytree(STORED / "format-4" / name, "run")
-    record, heading = Path("run/run.json").read_text(), Path("run/summary.md").read_text().splitlines()[0]
+    record = Path("run/run.json").read_text()
     tables = read_run(Path("run")).tables()
     assert tables.keys() == {file.stem for file in Path("run").glob("*.csv")}
     for title, table in tables.items():
         stored = pd.read_csv(f"run/{title}.csv").select_dtypes("number")
+        if title == "against_softmax":  # whose intervals covered too little
+            assert (table["low"] <= stored.pop("low") + 1e-12).all() and (
+                table["high"] >= stored.pop("high") - 1e-12
+            ).all()
         np.testing.assert_allclose(table[stored.columns].astype(float), stored.astype(float), atol=1e-12)
     assert cli("report", "run")[0] == 0
-    assert Path("run/summary.md").read_text().startswith(heading) and Path("run/run.json").read_text() == record
+    assert Path("run/summary.md").read_text().startswith(f"## {VERDICTS_OF_0_5_0[name]}")
+    assert Path("run/run.json").read_text() == record
 
 
 def test_a_stored_model_with_its_own_backbone_gives_its_stored_scores(monkeypatch):

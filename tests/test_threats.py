@@ -79,7 +79,7 @@ def size_of(change, norm):
 def test_a_review_equals_the_closed_form_and_its_images_keep_to_the_threat(norm, mask, tmp_path):
     model, images, labels = toy()
     result = robust_cusp.review(model, (images, labels), SIZES[norm], norm=norm, mask=mask, attacks="pgd")
-    assert result.passed
+    assert result.verdict == "ungated"
     for eps in SIZES[norm]:
         truth = withstands(model, images, labels, norm, eps, 1 if mask is None else mask)
         np.testing.assert_array_equal(right(result, "worst-case", eps), truth)
@@ -120,7 +120,7 @@ def target_is_within(model, image, target, norm, eps):
 def test_among_many_classes_the_target_is_the_linear_programmes(norm, sizes):
     model, images, labels = toy()
     result = robust_cusp.review(model, (images, labels), sizes, norm=norm, target=3, attacks="pgd,apgd", steps=20)
-    assert result.passed and set(result.samples["index"]) == set(np.flatnonzero(labels != 3))
+    assert result.verdict == "ungated" and set(result.samples["index"]) == set(np.flatnonzero(labels != 3))
     rates = result.summary.set_index(["attack", "eps"])["target_rate"]
     for eps in sizes:
         truth = [target_is_within(model, image, 3, norm, eps) for image in images[labels != 3]]
@@ -153,7 +153,7 @@ def test_a_black_box_is_attacked_nearly_as_well_and_within_its_queries(norm, acc
 
     result = robust_cusp.sweep(service, (images, labels), sizes, norm=norm, access=access, queries=600, **more)
     attacked = (labels != more.get("target", -1)).numpy()
-    assert sum(asked) <= 600 * attacked.sum() and result.passed
+    assert sum(asked) <= 600 * attacked.sum() and result.verdict == "ungated"
     for eps in sizes:
         truth, found = (
             withstands(model, images, labels, norm, eps, more.get("mask", 1)),
@@ -205,7 +205,7 @@ def test_a_sound_model_of_large_images_is_not_doubted_for_its_curvature():
 
     data = (0.5 + 0.01 * noise[1:], torch.zeros(4, dtype=torch.long))
     result = robust_cusp.sweep(Apply(saturating), data, 1, norm="patch", attacks="worst-case", effort="quick")
-    assert right(result, "worst-case", 1).all() and result.verdict == "pass"
+    assert right(result, "worst-case", 1).all() and result.verdict == "ungated"
 
 
 def pose_of(degrees, across, down):
@@ -367,7 +367,7 @@ def test_a_suite_counts_the_images_that_survive_every_threat(cli, tmp_path):
     (model, images, labels), options = write_user_files(tmp_path)
     is_turned = np.array([target_is_within(model, image, 1, "l1", 0.2) for image in images]) & (labels != 1).numpy()
     left = (
-        survives(model, images, labels, 0.01) & (worst_lead(model, images, labels, 0.06, "l2") <= 0) & ~is_turned
+        survives(model, images, labels, 0.03) & (worst_lead(model, images, labels, 0.06, "l2") <= 0) & ~is_turned
     ).mean()
     Path("suite.toml").write_text(SUITE)
     options += ["--config", "suite.toml", "--fail-under"]
@@ -409,7 +409,7 @@ def test_targeted_runs_are_compared_on_their_true_clean_accuracy(cli, tmp_path):
         robust_cusp.sweep(subject, (images, labels), 0.001, effort="quick", **options)
     assert cli("compare", "old", "new", "--max-drop", 0.05, "--out", "both")[0] == 1
     clean = pd.read_csv("both/difference.csv").iloc[0]
-    assert clean["new_accuracy"] == pytest.approx((labels[labels != 2] == 0).float().mean().item())
+    assert clean["new_accuracy"] == pytest.approx((labels == 0).float().mean().item())
 
 
 def test_a_search_of_poses_that_is_cut_short_cannot_pass():

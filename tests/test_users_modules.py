@@ -119,7 +119,7 @@ def test_a_module_is_judged_as_it_runs_and_left_as_it_was(name):
     toy = linear(count=12)
     model = DRESSES[name](copy.deepcopy(toy[0]))
     before, result = state_of(model), attacked(model, toy)
-    assert is_exact(result, toy) and result.passed
+    assert is_exact(result, toy) and result.verdict == "ungated"
     assert state_of(model) == before
 
 

@@ -128,7 +128,7 @@ def test_a_figure_below_the_gate_fails_whatever_the_doubt_and_no_gate_is_no_way_
     ungated = gated(model, toy, fail_under=None, eps=0.01)
     assert ungated.verdict == "inconclusive" and not ungated.passed
     assert "is inconclusive" in message(ungated, "robustness") and "keeps" not in message(ungated, "robustness")
-    assert gated(model, toy, fail_under=None, eps=0.9).passed  # no image is left, which is exact
+    assert gated(model, toy, fail_under=None, eps=0.9).verdict == "ungated"  # no image is left, which is exact
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -140,7 +140,7 @@ def test_sound_networks_fail_no_check(activation, norm):
         model[3].bias -= model(images).mean(dim=0)
     eps = {"linf": (0.001, 0.004, 0.3), "l2": (0.01, 0.05, 2)}[norm]
     result = robust_cusp.sweep(model, (images, model(images).argmax(dim=1)), eps, attacks="pgd,worst-case", norm=norm)
-    assert accuracy(result, "worst-case")[0] > 0.2 and result.passed
+    assert accuracy(result, "worst-case")[0] > 0.2 and result.verdict == "ungated"
     assert not any(check.escalates for check in result._sweep.models["model"].checks)
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from robust_cusp.attacks.checks.kinds import Check
-from robust_cusp.data.split import Split
+from robust_cusp.evaluation.preparation.preflight import logits_of
 from robust_cusp.models.logits import typical_spread
 from robust_cusp.models.model import Model
 from robust_cusp.models.queries.canaries import answers_in
@@ -57,15 +57,11 @@ class Crossings:
         return Check("remembers")
 
 
-def find_crossings(model: Model, split: Split) -> Crossings | None:
-    """None if too few lines have different answers at their ends."""
-
-    def logits_of(images: Tensor) -> Tensor:
-        return torch.cat(model.judged(images, lambda output: output.logits))
-
+def find_crossings(model: Model, pair: Tensor) -> Crossings | None:
+    """From two images that get different answers. None if too few lines keep those apart."""
     found = []
-    for ends in _lines(split, model.device):
-        logits = logits_of(ends)
+    for ends in _lines(pair):
+        logits = logits_of(model, ends)
         if len(answers_in(logits).unique()) == 2:
             found.append((ends, logits))
         if len(found) == _LINES:
@@ -83,7 +79,7 @@ def find_crossings(model: Model, split: Split) -> Crossings | None:
             witnesses, witness_logits = images.clone(), logits.clone()
         place = torch.lerp(bounds[:, 0], bounds[:, 1], 0.5 if step < _HALVINGS else _LATE_SPLIT)
         between = torch.lerp(ends[:, 0], ends[:, 1], place[:, None, None, None])
-        now = logits_of(between)
+        now = logits_of(model, between)
         side = (answers_in(now) != first_answer).long()
         bounds[lines, side], images[lines, side], logits[lines, side] = place, between, now
     jumps = (logits[:, 0] - logits[:, 1]).nan_to_num(0, 0, 0).abs().amax(dim=1) > _JUMP * spread
@@ -92,14 +88,10 @@ def find_crossings(model: Model, split: Split) -> Crossings | None:
     return Crossings(places, witnesses.flatten(0, 1), witness_logits.flatten(0, 1), are_plateaus.cpu().numpy())
 
 
-def _lines(split: Split, device: torch.device) -> Iterator[Tensor]:
-    """The two ends of each. All are one pair of images with its pixels rearranged, so that they have the same length
-    under any norm."""
-    other = int((split.labels != split.labels[0]).argmax())
-    first, second = (torch.from_numpy(split[row : row + 1].images()) for row in (0, other))
-    pair = torch.cat([first, second if other else 1 - first])
+def _lines(pair: Tensor) -> Iterator[Tensor]:
+    """The two ends of each. All are the pair with its pixels rearranged, so they have one length under any norm."""
     generator = torch.Generator().manual_seed(0)
     for inverted, upside_down, shift, mirrored in _FORMS:
         ends = (1 - pair if inverted else pair).roll((shift, shift), dims=(2, 3))
         ends = ends.flip([axis for axis, flips in ((2, upside_down), (3, mirrored)) if flips])
-        yield torch.lerp(ends, torch.rand(ends.shape[1:], generator=generator), _OFFSET).to(device)
+        yield torch.lerp(ends, torch.rand(ends.shape[1:], generator=generator).to(ends.device), _OFFSET)

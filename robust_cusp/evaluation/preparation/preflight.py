@@ -10,6 +10,7 @@ from robust_cusp.data.classes import imagenet_labels, places
 from robust_cusp.data.split import Dataset, Split, padded_names
 from robust_cusp.errors import InputError
 from robust_cusp.models.loading.loaded import LoadedModel
+from robust_cusp.models.model import Model
 from robust_cusp.models.networks.record import TrainingRecord
 
 _PROBED = 8
@@ -19,6 +20,11 @@ ABOVE_CHANCE = 0.25
 
 def first_images(split: Split, device: torch.device, count: int = _PROBED) -> Tensor:
     return torch.from_numpy(next(split[:count].chunks()).images()).to(device)
+
+
+def logits_of(model: Model, images: Tensor) -> Tensor:
+    """From one draw, even of a random model."""
+    return torch.cat(replace(model, is_random=False).judged(images, lambda output: output.logits))
 
 
 def with_model_classes(split: Split, dataset: Dataset, loaded: LoadedModel, classes: int, named_by_user: bool) -> Split:

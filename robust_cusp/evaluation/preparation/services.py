@@ -1,16 +1,15 @@
-"""What only a black box needs before it is attacked: its class names matched, and a watch on its answers."""
+"""Before a service is attacked: its class names are matched, its answers watched, and a memory looked for."""
 
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
 from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError
 from robust_cusp.evaluation.preparation.memory import MOST_QUERIES, Crossings, find_crossings
-from robust_cusp.evaluation.preparation.preflight import first_images
+from robust_cusp.evaluation.preparation.preflight import first_images, logits_of
 from robust_cusp.models.loading.callables import Service
 from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.model import Model
@@ -33,33 +32,40 @@ def with_class_names(loaded: LoadedModel, split: Split) -> LoadedModel:
 def watched(model: Model, meter: QueryMeter, whole: Split) -> Crossings | None:
     """Set the watch on its answers, and test it for a memory if the limit allows."""
     count = max(ROUTINE, min(_MOST_CANARIES, int(_SHARE_FOR_CANARIES * meter.limit)))
-    in_turns = np.argsort(pd.Series(whole.labels).groupby(whole.labels).cumcount().to_numpy(), kind="stable")[:count]
-    images = first_images(whole[np.sort(in_turns)], model.device, count)
-    logits = _single_logits(model, images)
-    if len(answers_in(logits).unique()) == 1 and count == _MOST_CANARIES:  # as where the data has one class
-        others = torch.cat([1 - images[:2], images[:1] * 0, images[:1] * 0 + 1])
-        images, logits = torch.cat([images, others]), torch.cat([logits, _single_logits(model, others)])
-    meter.watch(Canaries.of(images, logits, model.fresh_logits, model.is_random))
+    meter.watch(canaries := _canaries(model, whole, count))
     if model.is_random or _SHARE_FOR_MEMORY * meter.limit < MOST_QUERIES:
         return None
-    if crossings := find_crossings(model, whole):
+    if crossings := find_crossings(model, canaries.images[:2]):
         _require_same_boundary(model, meter, crossings)
     return crossings
+
+
+def module_crossings(model: Model, whole: Split) -> Crossings | None:
+    """A module can have a memory too. Then it gives near copies the very same output."""
+    if not model.ignores_small_changes:
+        return None
+    return find_crossings(model, _canaries(model, whole, _MOST_CANARIES).images[:2])
+
+
+def _canaries(model: Model, whole: Split, count: int) -> Canaries:
+    """Of as many classes as can be."""
+    turns = pd.Series(whole.labels).groupby(whole.labels).cumcount().to_numpy()
+    images = first_images(whole[np.sort(np.argsort(turns, kind="stable")[:count])], model.device, count)
+    logits = logits_of(model, images)
+    if len(answers_in(logits).unique()) == 1 and count == _MOST_CANARIES:  # as where the data has one class
+        others = torch.cat([1 - images[:2], images[:1] * 0, images[:1] * 0 + 1])
+        images, logits = torch.cat([images, others]), torch.cat([logits, logits_of(model, others)])
+    return Canaries.of(images, logits, model.fresh_logits, model.is_random)
 
 
 def _require_same_boundary(model: Model, meter: QueryMeter, crossings: Crossings) -> None:
     """Two versions of a model can agree on every clean image, but not on the images next to the boundary."""
     before = answers_in(crossings.witness_logits)
-    are_steady = torch.equal(answers_in(_single_logits(model, crossings.witnesses)), before)
+    are_steady = torch.equal(answers_in(logits_of(model, crossings.witnesses)), before)
     if are_steady and meter.is_resumed:
         changed = answers_in(model.fresh_logits(crossings.witnesses)) != before
         if changed.float().mean() > _MANY_WITNESSES:
             raise AnswersChanged
-
-
-def _single_logits(model: Model, images: Tensor) -> Tensor:
-    """From one draw, even of a random model."""
-    return torch.cat(replace(model, is_random=False).judged(images, lambda output: output.logits))
 
 
 def unknown_name_notes(loaded: LoadedModel, split: Split, predictions: np.ndarray) -> list[str]:

@@ -21,7 +21,6 @@ from robust_cusp.errors import InputError
 from robust_cusp.evaluation.metrics import FALSE_ALARM_RATE, alarm_threshold, share
 from robust_cusp.evaluation.preparation import preflight, services
 from robust_cusp.evaluation.preparation.input_form import fitted_to
-from robust_cusp.evaluation.preparation.memory import find_crossings
 from robust_cusp.evaluation.preparation.relatives import relatives_of
 from robust_cusp.evaluation.preparation.suspects import Trial, require_one_head, require_sound_accuracy
 from robust_cusp.evaluation.preparation.targets import of_other_classes, target_class
@@ -127,8 +126,7 @@ def prepare(
     device, access = runtime.device, settings.access_to(loaded.access)
     had_dropout = not getattr(loaded.module, "training", False) and _drops_out(loaded.module)
     model, whole, steps = fitted_to(loaded, candidate.dataset.test, device, runtime.batch_size, loans, access, meter)
-    # Before a memory has filled up with other images.
-    crossings = find_crossings(model, whole) if model.ignores_small_changes else None
+    crossings = services.module_crossings(model, whole)  # before a memory has filled up with other images
     if meter:
         model, sample = inspected_from_outside(model, preflight.first_images(whole, device, 2), loaded.name)
         if settings.access not in (None, model.access):

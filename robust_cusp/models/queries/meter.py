@@ -22,6 +22,8 @@ Ask = Callable[[slice], tuple[Tensor, Output]]
 PAUSES = (0.5, 1.0, 2.0, 4.0)
 """In seconds, before each new try of a failed call."""
 _CALLS_IN_A_WINDOW = 4
+_MOST_WINDOWS = 200
+"""More would lose less to an outage, but make the calls of a large run too small to be fast."""
 _SPARE_WINDOWS, _SPARE_QUERIES = 2.5, 60
 """What two interruptions cost: the answers that are lost with them, and setting up again."""
 
@@ -56,8 +58,8 @@ class QueryMeter:
 
     @property
     def window(self) -> int:
-        """The queries between two checks. At this length the checks cost as much as one outage does."""
-        return math.isqrt(ROUTINE * self.limit)
+        """The queries between two checks. At the square root, the checks cost as much as one outage does."""
+        return max(math.isqrt(ROUTINE * self.limit), self.limit // _MOST_WINDOWS)
 
     @property
     def reserve(self) -> int:
