@@ -59,7 +59,8 @@ def test_flips_hit_the_stated_share_of_the_stated_classes():
 
 def test_label_flip_raises_uncertainty_on_the_flipped_class(experiment, tmp_path):
     options = ["--pairs", "0>1", "--methods", "baseline,cusp", "--rates", 0.4, *write_backbone(tmp_path)]
-    # The untouched classes show how much trainings differ. With only two of them, a true rise may not be significant.
+    # The rise is tested against how much trainings differ, which is little only after many epochs, over many classes.
+    options += ["--epochs", 15]
     table = experiment("label-flip", *options, data=write_shapes(tmp_path, train=960, test=160, classes=8))
     rises = table("rises").query("classes == 'flipped from'").set_index("model")
     # The best that a model can do is to give the other label the flipped share.
