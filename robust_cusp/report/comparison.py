@@ -13,7 +13,7 @@ from robust_cusp.evaluation.settings import Limits, each_limit
 from robust_cusp.evaluation.verdicts import Gate
 from robust_cusp.report import curves, style
 from robust_cusp.report.brief import Brief
-from robust_cusp.report.gates import copies_findings, gate_finding, gate_record, plain_heading
+from robust_cusp.report.gates import TOO_FEW_IMAGES, copies_findings, gate_finding, gate_record, plain_heading
 from robust_cusp.report.overview import KeyFigure, Overview
 from robust_cusp.report.steps import Step, more_images
 from robust_cusp.report.style import CaptionedFigure
@@ -101,6 +101,8 @@ def comparison_brief(comparison: Comparison) -> Brief:
             ),
             KeyFigure("Images that got worse there", f"{row['worse']:,}", f"and {row['better']:,} got better"),
         ]
+    if record.status == "inconclusive" and any(TOO_FEW_IMAGES in gate.reasons for gate in record.gates):
+        sentences.append("The images are too few for a pass.")
     if is_one:
         sentences.append(f"The attacker may {eps_in_words(record.settings.norm, eps)}.")
     overview = Overview(plain_heading(record), record.status, sentences, figures, list(_next_steps(record)))
@@ -189,7 +191,7 @@ def _gated_rows(curve: pd.DataFrame, named: float | None, limits: Limits | None)
     if named is not None:
         return [_nearest(curve, named)]
     replaced = {_nearest(curve, eps).name for _, eps in each_limit(limits) if eps is not None}
-    return [row for eps, row in curve.iloc[1:].iterrows() if eps not in replaced]
+    return [row for eps, row in curve.iterrows() if eps not in replaced]
 
 
 def comparison_figures(comparison: Comparison) -> dict[str, CaptionedFigure]:

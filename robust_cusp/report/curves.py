@@ -102,7 +102,7 @@ def draw_curves(
     for limit, eps in gates:
         if eps is None:
             axes.axhline(limit, **GATE_LINE)
-        else:
+        elif eps or not is_geometric:  # a logarithmic axis has no 0
             axes.plot([eps], [limit], **GATE_MARK, zorder=5)
         entries.setdefault("gate", GATE_LINE if eps is None else GATE_MARK)
     style.eps_axis(axes, [0.0] * from_zero + epsilons, norm)
