@@ -1,4 +1,4 @@
-"""The best peer for each threat. Each gives which of these images, all right when clean, survive at each size."""
+"""A peer for each threat. Each gives which of these images, all right when clean, survive at each size."""
 
 import sys
 from collections.abc import Callable, Sequence

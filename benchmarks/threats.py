@@ -1,4 +1,4 @@
-"""Survivors and passes of `worst-case` under L0, L1, the patch and rotation, beside each threat's best peer."""
+"""Survivors and passes of `worst-case` under L0, L1, the patch and rotation, beside another tool for each."""
 
 import argparse
 import logging
