@@ -19,7 +19,7 @@ class CallFailed(InputError):
     """One call to a function that stands for a model gave no answer."""
 
     @property
-    def may_pass(self) -> bool:
+    def may_be_transient(self) -> bool:
         """It is no evident mistake in the code, or in the form of the images."""
         cause = self.__cause__
         is_about_form = any(word in str(cause) for word in ("shape", "size", "channel"))

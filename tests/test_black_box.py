@@ -72,9 +72,17 @@ def test_a_declared_access_can_pass_and_sees_nothing_more_of_a_module():
     assert "within 200 queries" in repr(results[0]).splitlines()[0] and "weights would do far more" in repr(results[0])
 
 
+@pytest.mark.usefixtures("short_random_search", "unrendered_figures")
+def test_a_service_and_a_module_share_a_page(tmp_path):
+    model, *data = linear(classes=3, count=10)
+    models = {"module": model, "service": Counted(model, "logits")}
+    robust_cusp.review(models, data, 0.05, queries=30, effort="quick", out=tmp_path / "run")
+    assert (tmp_path / "run" / "figures" / "roc.png").exists()
+
+
 def test_a_service_that_never_changes_its_answer_cannot_pass():
     images, labels = linear(classes=2, count=10)[1], torch.zeros(10)
-    result = robust_cusp.sweep(lambda x: np.zeros(len(x), int), (images, labels), 0.3, access="labels", queries=100)
+    result = robust_cusp.sweep(lambda x: np.zeros(len(x), int), (images, labels), 0.3, access="labels", queries=200)
     assert doubts(result) == {"no-start"} and result.verdict == "inconclusive"
 
 

@@ -80,6 +80,9 @@ def test_the_count_that_is_said_to_settle_a_gate_does():
 def test_a_gate_on_the_drop_needs_images_too():
     few, many = np.ones(20, bool), np.ones(149, bool)
     assert drop_shortage(few, few, 0.02, 0).needed == 149 and drop_shortage(many, many, 0.02, 0) is None
+    some = np.arange(20) < 10
+    assert drop_shortage(some, some, 0.02, 0).needed == 149 and drop_shortage(some, some, 0, 0).cause == "unprovable"
+    assert drop_shortage(some, few, 0, 0) is None  # a clear gain
 
 
 def test_copies_count_once_in_intervals_and_toward_a_pass():

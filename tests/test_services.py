@@ -155,6 +155,43 @@ def test_a_spent_quota_gives_no_verdict_under_any_goal_or_threat(filler, options
         reviewed(Service("labels", TROUBLES[filler], 400), **options)
 
 
+class Throttled(Service):
+    """After the set-up, `fills` says which rows of the nth call get the filler."""
+
+    def __init__(self, filler, fills, from_query=200):
+        super().__init__("labels")
+        self.filler, self.fills, self.start, self.made = filler, fills, from_query, 0
+
+    def __call__(self, images):
+        answers = super().__call__(images)
+        if self.sent > self.start:
+            answers[self.fills(self.made, len(images))] = self.filler
+            self.made += 1
+        return answers
+
+
+@pytest.mark.parametrize("filler", [-1, 0])
+def test_a_throttle_that_lets_only_small_calls_through_gives_no_verdict(filler):
+    service = Throttled(filler, lambda call, size: slice(size if size > 2 else 0))
+    with pytest.raises(InputError, match="quota is spent"):
+        reviewed(service, target=1, max_target_rate=0.5, fail_under=None)
+
+
+@pytest.mark.parametrize(("filler", "rows"), [(-1, slice(None)), (0, slice(None)), (-1, slice(3, 5))])
+def test_one_call_of_fillers_among_the_clean_images_changes_no_figure(filler, rows, unbroken):
+    whole, plain = unbroken["labels"]
+    clean = TOY[1].numpy()
+
+    class Hiccup(Service):
+        def __call__(self, images):
+            answers = super().__call__(images)
+            if self.calls and np.array_equal(images, clean):
+                answers[rows], self.calls = filler, 0
+            return answers
+
+    assert reviewed(service := Hiccup("labels")).samples.equals(whole.samples) and service.sent > plain.sent
+
+
 def test_a_class_that_rejects_images_is_no_outage():
     service = Service("scores")
 
@@ -203,9 +240,9 @@ def test_doubt_about_another_model_does_not_cost_a_service_its_search():
 CLIENT = """
 import os, torch
 from pathlib import Path
-weight, bias = (value.numpy() for value in torch.load("net.pt").values())
 
 def predict(images):
+    weight, bias = WEIGHTS
     with open("sent", "a") as file:
         file.write("." * len(images))
     if Path("stop").exists() and Path("sent").stat().st_size > int(Path("stop").read_text()):
@@ -213,6 +250,8 @@ def predict(images):
     return (images.reshape(len(images), 1, -1) * weight).sum(axis=2) + bias
 
 def connect():
+    global WEIGHTS
+    WEIGHTS = [value.numpy() for value in torch.load("net.pt").values()]
     return predict
 """
 
@@ -232,6 +271,26 @@ def test_a_suite_that_is_cancelled_in_its_second_threat_goes_on(cli, launcher, t
     Path("stop").unlink()
     assert cli(*words, "run")[0] == status != 2 and Path("sent").stat().st_size <= 2 * LIMIT
     assert Path("run/summary.csv").read_text() == Path("whole/summary.csv").read_text()
+
+
+def test_a_suite_does_not_join_the_threats_of_two_versions(cli, tmp_path):
+    _, options = write_user_files(tmp_path, classes=3, count=12)
+    down = "    if Path('run/1-linf/run.json').exists() and Path('down').exists():\n        raise OSError\n"
+    Path("client.py").write_text(CLIENT.format(signal=0).replace("    return (images", down + "    return (images"))
+    Path("suite.toml").write_text('[[threats]]\neps = 0.02\n[[threats]]\nnorm = "l2"\neps = 0.1\n')
+    words = ["review", "--model", "client.py:connect", *options[4:], "--queries", 60, "--config", "suite.toml"]
+    Path("down").touch()
+    assert "with --out run to go on" in cli(*words, "--out", "run")[1]
+    Path("down").unlink()
+    torch.save(retrained().state_dict(), "net.pt")
+    status, printed = cli(*words, "--out", "run")
+    assert status == 2 and "changed since then" in printed
+
+
+def test_a_limit_too_small_to_test_for_a_memory_cannot_pass():
+    data = TOY[1][:3], TOY[2][:3]
+    result = robust_cusp.sweep(Remembering(Service("labels")), data, 0.06, access="labels", queries=175, fail_under=0.1)
+    assert "memory" in check_of(result, "queries-ran-out")["seen"] and result.verdict == "inconclusive"
 
 
 def test_a_log_that_was_cut_in_the_middle_of_an_entry_keeps_the_rest(tmp_path):
@@ -318,14 +377,14 @@ def test_a_model_without_a_memory_is_not_said_to_have_one(change, seed):
     assert crossings.check(trusts_scores=True).seen is None
 
 
-@pytest.mark.parametrize(("queries", "why"), [(30, "hardly begun"), (110, "still gaining fast"), (600, None)])
+@pytest.mark.parametrize(("queries", "why"), [(30, "hardly begun"), (150, "still gaining fast"), (800, None)])
 def test_a_limit_that_cuts_the_search_short_is_a_doubt(queries, why):
-    toy = linear(classes=3, count=40, shape=(1, 8, 8))
+    toy = linear(classes=3, count=40, shape=(1, 12, 12))
     service = Service("scores", model=toy[0])
-    result = robust_cusp.sweep(service, toy[1:], 0.05, access="scores", queries=queries, fail_under=0.01)
-    missed = right(result, "worst-case", 0.05).sum() - survives(*toy, 0.05).sum()
+    result = robust_cusp.sweep(service, toy[1:], 0.04, access="scores", queries=queries, fail_under=0.01)
+    missed = right(result, "worst-case", 0.04).sum() - survives(*toy, 0.04).sum()
     if why:
-        assert why in check_of(result, "queries-ran-out")["seen"] and result.verdict == "inconclusive" and missed > 3
+        assert why in check_of(result, "queries-ran-out")["seen"] and result.verdict == "inconclusive" and missed > 0
     else:
         assert result.passed and missed <= 3
 

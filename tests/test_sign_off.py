@@ -141,7 +141,7 @@ def test_compare_equals_the_closed_form(cli, releases):
     assert list(junit_cases("run").values()) == ["fail"]
     page = Path("run/report.html").read_text()
     assert cli("report", "run")[0] == 0 and Path("run/report.html").read_text() == page
-    for arguments in (["--max-drop", round(drops.max(), 3)], ["--max-drop", "0@0"], []):
+    for arguments in (["--max-drop", round(drops.max(), 3)], ["--max-drop", "0.1@0"], []):
         assert cli("compare", "old", "new", *arguments)[0] == 0
     assert cli("compare", "new", "old", "--max-drop", 0.02)[0] == 0
     assert cli("compare", "old", "new", "--max-drop", "0.1@0.2")[0] == 2

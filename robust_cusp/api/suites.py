@@ -16,7 +16,7 @@ from robust_cusp.config.suites import threat_requests
 from robust_cusp.data.pictures import preprocessed
 from robust_cusp.evaluation.records import SuiteRecord
 from robust_cusp.evaluation.results import Sweep
-from robust_cusp.evaluation.runs import read_run
+from robust_cusp.evaluation.runs import RunFolder, read_run
 from robust_cusp.evaluation.suites import Suite
 from robust_cusp.report.suite import conclude_suite
 from robust_cusp.runtime.devices import private_randomness
@@ -33,8 +33,12 @@ def run_suite(options: Options, command: str) -> tuple[Suite | None, Path | None
         if run.finished:  # its verdict must not outlive one of its reviews
             run.runtime.group.from_main(lambda: bool(read_run(folder)))
         # Also when the run is finished, since each review checks that the model is still the same.
+        # One that has stored answers to go on from does that for those before it.
+        goes_on = run.runtime.group.from_main(
+            lambda: any(RunFolder(folder / name, {}).has_answers for name in requests)
+        )
         found = [
-            run_sweep("review", own.model_copy(update={"out": str(folder / name)}), command, not run.finished)
+            run_sweep("review", own.model_copy(update={"out": str(folder / name)}), command, goes_on)
             for name, own in requests.items()
         ]
         if run.folder is None:

@@ -91,9 +91,12 @@ def mask_of(options: Options) -> Mask | None:
 
 
 def run_sweep(
-    kind: str, options: Options, command: str | None = None, in_unfinished_suite: bool = False
+    kind: str, options: Options, command: str | None = None, is_recognised_later: bool = False
 ) -> tuple[Sweep | None, Path | None]:
-    """The result and its folder. Only the main process has them."""
+    """The result and its folder. Only the main process has them.
+
+    `is_recognised_later` spares a service the queries that show that a finished run is of this very model.
+    """
     settings, recipe = sweep_settings(options, review=kind == "review"), base_recipe(options, kind)
     settings = replace(settings, mask=mask_of(options))
     dataset, seeds = candidates.dataset_of(options), training_seeds(options)
@@ -162,9 +165,11 @@ def run_sweep(
         runtime = run.runtime.for_seed(seeds[0]) if len(seeds) > 1 else run.runtime
         evaluation = Evaluation(entrants, settings, runtime, own_attacks, image_folder)
         if run.finished:
-            if in_unfinished_suite and all(one.loaded.fingerprint is None for one in entrants):
-                evaluation = replace(evaluation, candidates=[])  # the review that goes on pays to recognise them
-            return (_reused(evaluation, run.folder, run.say), run.folder.path) if run.folder else (None, None)
+            if run.folder is None:
+                return None, None
+            is_taken_on_trust = is_recognised_later and all(one.loaded.fingerprint is None for one in entrants)
+            to_recognise = evaluation if entrants and not is_taken_on_trust else None
+            return _reused(to_recognise, run.folder, run.say), run.folder.path
         result = evaluation.run()
         if len(seeds) > 1:
             later = {
@@ -187,9 +192,9 @@ def _image_folder(folder: RunFolder | None, work: str) -> ImageFolder:
     return ImageFolder(folder.unfinished / f"images-{work}") if folder else ImageFolder.temporary()
 
 
-def _reused(evaluation: Evaluation, folder: RunFolder, say: Callable[[str], None]) -> Sweep:
+def _reused(evaluation: Evaluation | None, folder: RunFolder, say: Callable[[str], None]) -> Sweep:
     result = cast(Sweep, read_run(folder.path))
-    if evaluation.candidates and (change := evaluation.changed_since(result)):
+    if evaluation and (change := evaluation.changed_since(result)):
         raise InputError(
             f"{folder.path} already holds another run, which is never overwritten: {change}. Give a new --out."
         )

@@ -10,6 +10,7 @@ from torch import Tensor
 from robust_cusp.attacks.registry import Attack
 from robust_cusp.attacks.task import Task
 from robust_cusp.errors import InputError, ServiceStopped, first_line, place_of
+from robust_cusp.models.queries.budget import LimitReached
 from robust_cusp.models.views.as_module import Logits
 from robust_cusp.runtime.devices import is_device_fault, private_randomness
 from robust_cusp.threats.region import Region
@@ -26,7 +27,7 @@ def own_attack(name: str, function: Callable[..., Any]) -> Attack:
             try:
                 attacked = torch.as_tensor(function(logits, images.clone(), task.labels[rows].clone(), task.eps))
             except Exception as error:
-                if is_device_fault(error) or isinstance(error, ServiceStopped):
+                if is_device_fault(error) or isinstance(error, ServiceStopped | LimitReached):
                     raise
                 raise InputError(f"The attack {name} failed ({first_line(error)}{place_of(error)}). {_FORM}") from error
             if attacked.shape != images.shape or not attacked.is_floating_point():

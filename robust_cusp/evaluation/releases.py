@@ -20,6 +20,8 @@ from robust_cusp.evaluation.verdicts import Gate, Verdict, accuracy_doubts, coun
 from robust_cusp.runtime.storage import digest_of
 from robust_cusp.threats.epsilon import format_eps
 
+_FORMAT_OF_WATCHED_SERVICES = 5
+
 
 def _breaks(sweep: Sweep, model: str) -> pd.DataFrame:
     """A survivor breaks at infinity."""
@@ -91,6 +93,10 @@ class Pair:
         if any(record.target is not None and record.target_class is None for record in records):
             seen = "A run of an earlier release left the target's own images out of its clean accuracy."
             found.append(Check("target-class-left-out", seen))
+        if records[1].queries and self.new.record.format_version < _FORMAT_OF_WATCHED_SERVICES:
+            found.append(
+                Check("unwatched-service", "An earlier release did not check that the service still answered.")
+            )
         return found
 
     def gates(self, limits: Limits | None) -> Iterator[Gate]:

@@ -59,8 +59,9 @@ class RunFolder:
         append_entry(self.unfinished / f"{key}.log", content)
 
     @property
-    def has_sent_queries(self) -> bool:
-        return any(self.unfinished.glob("*.log"))
+    def has_answers(self) -> bool:
+        """Of a black box."""
+        return any(self.unfinished.glob("*_setup.log"))
 
     @property
     def has_attacked(self) -> bool:
@@ -183,16 +184,15 @@ def claimed(out: Path | None, kind: str, identity: dict[str, Any]) -> Iterator[R
             write_sealed(started, json.dumps(identity).encode())
         for draft in folder.path.glob(".draft-*"):
             shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
-        is_paid_for = folder.has_sent_queries
+        had_answers = folder.has_answers
         try:
             yield folder
-        except ServiceStopped as error:
-            error.folder = folder.path
-            raise
         except (InputError, SystemExit) as error:
-            # After bad input the folder makes way for the mended command. But a client may exit when its service does.
-            is_paid_for |= isinstance(error, SystemExit) and folder.has_sent_queries
-            worthless = not (is_paid_for or folder.has_attacked)
+            # After bad input the folder makes way for the mended command. A client may exit when its service does.
+            is_outage = isinstance(error, ServiceStopped | SystemExit)
+            worthless = not (had_answers or folder.has_attacked or (is_outage and folder.has_answers))
+            if isinstance(error, ServiceStopped) and not worthless:
+                error.folder = folder.path
             raise
     finally:
         if worthless or folder.finished:

@@ -52,22 +52,21 @@ def share_shortage(good: np.ndarray, least: float, not_drawn: int) -> Shortage |
 
 
 def drop_shortage(was: np.ndarray, now: np.ndarray, limit: float, not_drawn: int) -> Shortage | None:
-    """For a gate on the drop between two outcomes of each distinct image. A perfect result is one in which the new
-    model keeps every image."""
+    """For a gate on the drop between two outcomes of each distinct image. A perfect result is one in which no image
+    gets worse. Fewer images are enough only if the gains on them clear the gate by themselves."""
     better, worse, population = (now & ~was).mean(), (was & ~now).mean(), len(was) + not_drawn
 
-    def perfect_clears(images: int) -> bool:
-        return -paired_interval((~was).mean() * images, 0, images, _Z)[0] <= limit
+    def largest_drop(images: int, z: float) -> float:
+        return -paired_interval(better * images, worse * images, images, z)[0]
 
     def clears(images: int) -> bool:
-        finite_population = math.sqrt((population - images) / (population - 1))
-        return -paired_interval(better * images, worse * images, images, _Z * finite_population)[0] <= limit
+        return largest_drop(images, _Z * math.sqrt((population - images) / (population - 1))) <= limit
 
     if worse - better > limit + _ROUNDING:
         return Shortage("copies", len(was))
     fewest = fewest_images(1 - limit)
-    if not was.all():
-        fewest = min(fewest, _first_that(perfect_clears, 1, _MOST_IMAGES))
+    if better > worse:
+        fewest = min(fewest, _first_that(lambda images: largest_drop(images, _Z) <= limit, 1, _MOST_IMAGES))
     return _shortage(len(was), population, fewest, clears)
 
 

@@ -148,21 +148,21 @@ class Model:
             meter.used += len(images)
             return self._fresh(images)
 
-        def ask(rows: slice) -> tuple[Tensor, Output]:
-            output = self._read(raw := self._raw(images[rows]), images[rows], SquashRecorder())
-            raw = raw.detach().reshape(len(output.logits), -1)
-            return raw.float() if raw.is_floating_point() else raw, output
+        def ask(rows: Tensor) -> tuple[Tensor, Tensor]:
+            logits = self._read(raw := self._raw(images[rows]), images[rows], SquashRecorder()).logits
+            raw = raw.detach().reshape(len(rows), -1).to(images.device)
+            return raw.float() if raw.is_floating_point() else raw, logits.clone()
 
         return self._read(meter.answers(images, ask, decides=True), images, SquashRecorder())
 
-    def reading(self, images: Tensor, read: Callable[[Output, slice], Tensor]) -> Tensor:
+    def reading(self, images: Tensor, read: Callable[[Output, Tensor | slice], Tensor]) -> Tensor:
         """`read` of one batch's output, which is also told the rows. Of a black box's answers only this is kept."""
         if not (self.meter and self.meter.log):
             return read(self(images), slice(None))
 
-        def ask(rows: slice) -> tuple[Tensor, Output]:
+        def ask(rows: Tensor) -> tuple[Tensor, Tensor]:
             output = self._fresh(images[rows])
-            return read(output, rows), output
+            return read(output, rows), output.logits.clone()
 
         self.tally.forward += len(images)
         return self.meter.answers(images, ask, decides=False)

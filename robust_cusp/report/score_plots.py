@@ -32,10 +32,10 @@ def cells(sweep: Sweep) -> list[list[Cell]]:
     eps, available = epsilons[len(epsilons) // 2], list(sweep.alarms["attack"].unique())
     columns = []
     for attack in ([name for name in available if name != "fgm"] or available)[-4:]:
-        column = []
+        column, norm = [], sweep.alarms.loc[sweep.alarms["attack"] == attack, "norm"].iloc[0]
+        title = f"{attack}, {eps_text(norm, eps)}"
         for model, record in sweep.models.items():
             score, clean, rows = record.own_score, sweep.clean[model], sweep.rows(model, attack, eps)
-            title = f"{attack}, {eps_text(rows['norm'].iloc[0], eps)}"
             rows = rows[rows["target_score"] == score] if attack == ADAPTIVE else rows
             attacked, threshold = sweep.broken(model, rows)[score].to_numpy(), clean[f"{score}_threshold"].mean()
             column.append(Cell(model, score, attack, title, clean[score].to_numpy(), attacked, threshold))

@@ -41,7 +41,7 @@ class Oracle:
         self.advance(queries / self.allowance)
 
 
-def _best_leads(labels: Tensor, output: Output, rows: slice) -> Tensor:
+def _best_leads(labels: Tensor, output: Output, rows: Tensor | slice) -> Tensor:
     lead = leads(output.logits, labels[rows]).amax(dim=1).clamp(-_FAR, _FAR)
     # Rounded scores tie.
     wrong = is_reached(output.prediction.where(output.has_answer, NO_ANSWER), labels[rows])

@@ -13,7 +13,7 @@ from robust_cusp.attacks.black_box.oracle import Oracle
 from robust_cusp.attacks.black_box.transfer import attempts, transferred
 from robust_cusp.attacks.breaks import BreakRecord
 from robust_cusp.attacks.judge import Judge
-from robust_cusp.models.queries.meter import LimitReached
+from robust_cusp.models.queries.budget import LimitReached
 from robust_cusp.models.views.view import View
 from robust_cusp.threats.region import Region, per_image
 

@@ -38,6 +38,7 @@ KINDS = {
     "no-attack": Kind("An attack was allowed", advice="Repeat the run with an --eps above 0."),
     "weak-attacks": Kind("An attack that converges ran", advice="Repeat both runs with review."),
     "target-class-left-out": Kind("Clean accuracy covers every class", advice="Repeat that run with this release."),
+    "unwatched-service": Kind("The service's answers were checked", advice="Repeat the new run with this release."),
     "at-chance": Kind("Training got well above chance", advice="Train for more --epochs, or at another rate."),
     "undeclared-access": Kind(
         "The attacker's access was declared",

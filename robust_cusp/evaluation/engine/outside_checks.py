@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from robust_cusp.attacks.checks.kinds import Check, is_notable
 from robust_cusp.evaluation.engine.planning import Plan
+from robust_cusp.models.queries.meter import UNSTEADY
 from robust_cusp.threats.epsilon import format_eps
 
 _MANY_CHANGED, _MANY_LATE = 0.1, 0.05
-_FEWEST_QUERIES = 64
-"""For an image. With fewer, the search has hardly found a direction."""
+_FEWEST_QUERIES, _FEWEST_WITH_A_SURROGATE = 120, 20
+"""For an image. With fewer, the search has hardly found a direction, or tried each of the surrogate's attacks."""
 _FAST_GAIN = 0.15
 """The share of the images that the last doubling of the queries may break."""
 _MUCH_LOST = 0.25
@@ -34,7 +35,7 @@ def outside_checks(plan: Plan, counts: Counter[str]) -> Iterator[Check]:
             yield Check("finer-poses-win")
     # Labels show their randomness only near the boundary. There a sound model's rounding changes the odd one too.
     is_random = model.is_random or counts["changed its answer"] > max(2, _MANY_CHANGED * counts["asked twice"])
-    is_random |= model.meter is not None and model.meter.is_unsteady
+    is_random |= model.meter is not None and model.meter.has_noted(UNSTEADY)
     yield Check("random-outputs", "The model gives different outputs for the same image." if is_random else None)
 
 
@@ -44,9 +45,10 @@ def _cut_short(plan: Plan, counts: Counter[str]) -> str | None:
     contested = {level: eps for level, eps in enumerate(plan.settings.eps) if counts[f"survivors {level}"]}
     if meter is None or not contested:
         return None
+    fewest = _FEWEST_WITH_A_SURROGATE if plan.diagnosis.surrogates else _FEWEST_QUERIES
     if meter.forfeit > _MUCH_LOST * meter.limit:
         return f"Failed calls and interruptions took {meter.forfeit:,} of the search's queries."
-    if (each := counts["search queries"] // right) < _FEWEST_QUERIES:
+    if (each := counts["search queries"] // right) < fewest:
         return f"The search had hardly begun: the limit left it {each} queries for an image."
     late, eps = max((counts[f"late breaks {level}"], eps) for level, eps in contested.items())
     if late > max(3, _FAST_GAIN * right):

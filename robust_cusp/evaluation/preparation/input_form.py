@@ -73,7 +73,8 @@ def fitted_to(
             break
     cause, images, _ = max(failures, key=lambda failure: failure[2])  # on the CPU, the device is not to blame
     if isinstance(cause, CallFailed):
-        raise (ServiceStopped(str(cause)) if meter and meter.is_resumed else InputError(f"{cause} {FORM}")) from cause
+        advice = "" if meter and meter.is_resumed else f" {FORM}"
+        raise (ServiceStopped if meter and cause.may_be_transient else InputError)(f"{cause}{advice}") from cause
     if isinstance(cause, InputError):
         raise cause
     with borrowed(layers_of(forward)), torch.no_grad():

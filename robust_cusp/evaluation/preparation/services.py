@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from robust_cusp.attacks.checks.kinds import Check
 from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError
 from robust_cusp.evaluation.preparation.memory import MOST_QUERIES, Crossings, find_crossings
@@ -17,8 +18,10 @@ from robust_cusp.models.queries.canaries import ROUTINE, Canaries, answers_in
 from robust_cusp.models.queries.meter import AnswersChanged, QueryMeter
 
 _MOST_CANARIES = 8
-# The most that each may take of the limit.
-_SHARE_FOR_CANARIES, _SHARE_FOR_MEMORY = 1 / 20, 1 / 4
+_SHARE_FOR_CANARIES = 1 / 20
+"""The most that choosing them may take of the limit."""
+_LEAST_LIMIT_FOR_MEMORY = 4 * MOST_QUERIES
+_RANDOMNESS = {True: "random", False: "repeatable"}
 _MANY_WITNESSES = 1 / 4
 """Another model changes about half of their answers."""
 
@@ -33,11 +36,33 @@ def watched(model: Model, meter: QueryMeter, whole: Split) -> Crossings | None:
     """Set the watch on its answers, and test it for a memory if the limit allows."""
     count = max(ROUTINE, min(_MOST_CANARIES, int(_SHARE_FOR_CANARIES * meter.limit)))
     meter.watch(canaries := _canaries(model, whole, count))
-    if model.is_random or _SHARE_FOR_MEMORY * meter.limit < MOST_QUERIES:
+    if model.is_random or meter.limit < _LEAST_LIMIT_FOR_MEMORY:
         return None
     if crossings := find_crossings(model, canaries.images[:2]):
         _require_same_boundary(model, meter, crossings)
     return crossings
+
+
+def memory_checks(crossings: Crossings | None, model: Model, limit: int | None) -> list[Check]:
+    if crossings:
+        return [crossings.check(trusts_scores=model.access == "scores")]
+    if limit is not None and limit < _LEAST_LIMIT_FOR_MEMORY:
+        seen = f"A test for a memory of earlier images needs a limit of {_LEAST_LIMIT_FOR_MEMORY} queries in all."
+        return [Check("queries-ran-out", seen)]
+    return []
+
+
+def as_first_inspected(model: Model, meter: QueryMeter) -> Model:
+    """Slight noise may pass for rounding in one attempt at a run, and not in the next. The stored answers would then
+    be to other questions."""
+    for is_random, fact in _RANDOMNESS.items():
+        if meter.has_noted(fact):
+            return replace(model, is_random=is_random)
+    return model
+
+
+def note_inspection(model: Model, meter: QueryMeter) -> None:
+    meter.note(_RANDOMNESS[model.is_random])
 
 
 def module_crossings(model: Model, whole: Split) -> Crossings | None:

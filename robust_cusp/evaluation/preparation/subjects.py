@@ -31,7 +31,7 @@ from robust_cusp.models.inspection import gives_labels, inspected, inspected_fro
 from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.model import Model
 from robust_cusp.models.output import Score
-from robust_cusp.models.queries.meter import QueryMeter
+from robust_cusp.models.queries.meter import SET_UP, QueryMeter
 from robust_cusp.models.reading import NAMED_LOGITS, heads_in
 from robust_cusp.runtime.context import Runtime
 from robust_cusp.scores.catalogue import Catalogue
@@ -129,6 +129,7 @@ def prepare(
     crossings = services.module_crossings(model, whole)  # before a memory has filled up with other images
     if meter:
         model, sample = inspected_from_outside(model, preflight.first_images(whole, device, 2), loaded.name)
+        model = services.as_first_inspected(model, meter)
         if settings.access not in (None, model.access):
             raise InputError(f"The model {loaded.name!r} gives only labels. Declare that with --access labels.")
     else:
@@ -163,9 +164,10 @@ def prepare(
             f"for 5% false alarms. {cure}, or leave the gate out."
         )
     judge = Judge(model, scores)
-    with meter.logging("setup") if meter else nullcontext():
+    with meter.logging(SET_UP) if meter else nullcontext():
         crossings = services.watched(model, meter, whole) if meter else crossings
         predictions, clean_scores = scored(judge, split, gives_labels(model, sample))
+    memory_checks = services.memory_checks(crossings, model, meter.limit if meter else None)
     trial = Trial(loaded, model, split, steps, candidate.dataset.test)
     notes = [*loaded.notes, *services.unknown_name_notes(loaded, split, predictions)]
     outputs = list(heads_in(sample.raw, len(sample.logits)))
@@ -183,6 +185,7 @@ def prepare(
         notes.append("It came with dropout on, which its eval() turns off. To keep it on, override train().")
 
     if meter:
+        services.note_inspection(model, meter)
         meter.limit = max(meter.sent, meter.limit * int(attacked.sum()) // len(split))
     own_class = None
     if target is not None:
@@ -200,8 +203,7 @@ def prepare(
         for name in aimed_at
         for check in _threshold_checks(name, threshold_images, clean_scores[name] > thresholds[name])
     ]
-    if crossings:
-        checks.append(crossings.check(trusts_scores=model.access == "scores"))
+    checks += memory_checks
     if settings.review:
         checks += no_attack(settings.eps)
     if candidate.just_trained and loaded.training:

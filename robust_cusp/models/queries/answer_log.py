@@ -16,12 +16,12 @@ _HEADER = struct.Struct("<qq?")
 
 @dataclass(frozen=True)
 class Entry:
-    """One call. It replaces whatever the log held from its position on."""
+    """One call. It replaces whatever the log held from its position on, so an empty one marks where the log ends."""
 
     position: int
     forfeit: int
     """The meter's, after the call."""
-    is_sound: bool
+    looks_alive: bool
     """The service was evidently still answering."""
     checksums: np.ndarray
     answers: np.ndarray
@@ -35,7 +35,7 @@ class Entry:
 
     def to_bytes(self) -> bytes:
         buffer = io.BytesIO()
-        buffer.write(_HEADER.pack(self.position, self.forfeit, self.is_sound))
+        buffer.write(_HEADER.pack(self.position, self.forfeit, self.looks_alive))
         np.save(buffer, self.checksums)
         np.save(buffer, self.answers)
         return buffer.getvalue()
@@ -43,8 +43,8 @@ class Entry:
     @classmethod
     def from_bytes(cls, content: bytes) -> "Entry":
         buffer = io.BytesIO(content)
-        position, forfeit, is_sound = _HEADER.unpack(buffer.read(_HEADER.size))
-        return cls(position, forfeit, is_sound, np.load(buffer), np.load(buffer))
+        position, forfeit, looks_alive = _HEADER.unpack(buffer.read(_HEADER.size))
+        return cls(position, forfeit, looks_alive, np.load(buffer), np.load(buffer))
 
 
 class AnswerLog:
@@ -73,8 +73,8 @@ class AnswerLog:
             self.position = self.confirmed = head.position + len(head)
         return found
 
-    def add(self, images: Tensor, answers: Tensor, forfeit: int, is_sound: bool) -> None:
-        entry = Entry(self.position, forfeit, is_sound, _checksums(images), answers.cpu().numpy())
+    def add(self, images: Tensor, answers: Tensor, forfeit: int, looks_alive: bool) -> None:
+        entry = Entry(self.position, forfeit, looks_alive, _checksums(images), answers.cpu().numpy())
         self.journal.append(self.key, entry.to_bytes())
         self.position += len(entry)
 
@@ -92,7 +92,7 @@ class AnswerLog:
 def _standing(entries: list[Entry]) -> deque[Entry]:
     """Without those that later ones replaced, and without a tail that may be a stopped service's."""
     kept: list[Entry] = []
-    sound_until = 0
+    alive_until = 0
     for entry in entries:
         while kept and kept[-1].position >= entry.position:
             kept.pop()
@@ -100,8 +100,8 @@ def _standing(entries: list[Entry]) -> deque[Entry]:
             kept[-1] = kept[-1].part(0, entry.position - kept[-1].position)
         if len(entry):
             kept.append(entry)
-        sound_until = entry.position + len(entry) if entry.is_sound else min(sound_until, entry.position)
-    return deque(entry for entry in kept if entry.position < sound_until)
+        alive_until = entry.position + len(entry) if entry.looks_alive else min(alive_until, entry.position)
+    return deque(entry for entry in kept if entry.position < alive_until)
 
 
 def _checksums(images: Tensor) -> np.ndarray:

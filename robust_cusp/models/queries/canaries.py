@@ -15,6 +15,8 @@ ROUTINE = 2
 """So many are asked as a rule. No filler can match two different answers."""
 _SCORE_DRIFT = 0.25
 """As a share of the logits' spread: more than rounding to int8 explains."""
+_MOST_AGAIN = 0.75
+"""Rounding may change the odd answer next to the boundary."""
 Health = Literal["steady", "unsteady", "stopped"]
 
 
@@ -49,6 +51,15 @@ class Canaries:
         before = self.logits[: len(now)]
         drift = (now - before).nan_to_num(0, 0, 0).abs().amax(dim=1)
         return (answers_in(now) != answers_in(before)) | (drift > _SCORE_DRIFT * typical_spread(self.logits))
+
+    def vouch_for(self, images: Tensor, logits: Tensor) -> bool:
+        """Whether these images get the same answers again, in a call that ends with a canary which gets another."""
+        known, before = answers_in(self.logits), answers_in(logits)
+        witness = int(((known != before[0]) & (known != NO_ANSWER)).int().argmax())
+        now = answers_in(self.ask(torch.cat([images, self.images[witness : witness + 1]])))
+        if self.is_random:
+            return bool(now[-1] != NO_ANSWER)
+        return bool(now[-1] == known[witness] and (now[:-1] == before).float().mean() > _MOST_AGAIN)
 
     def health(self, most: int) -> Health:
         """It takes `ROUTINE` queries, and up to `most` more if one of those answers has changed."""
