@@ -218,15 +218,16 @@ def function_name(function: Any) -> str:
 def class_names(value: Any, encoding: str = "utf-8-sig") -> tuple[str, ...]:
     """A comma list, or a file."""
     names = items(list(value) if isinstance(value, Iterable) and not isinstance(value, str) else value)
+    # Typed twice, a name is a slip. But a published list may repeat one, as ImageNet's does with crane.
+    for name in (name for name, count in Counter(names).items() if count > 1 and isinstance(value, str)):
+        raise InputError(f"--classes lists {name!r} twice. Give each of the model's outputs a name of its own.")
     if len(names) == 1:
         if not (path := Path(names[0]).expanduser()).is_file() or path.stat().st_size > _MAX_CLASSES_BYTES:
             raise InputError(
                 f"--classes {names[0]} is no file of up to 16 MiB. Give a comma list, or a file with one name a line."
             )
         names = listed_classes(read_text(path, encoding), path)
-    for name in (name for name, count in Counter(names).items() if count > 1):
-        raise InputError(f"--classes lists {name!r} twice. Give each of the model's outputs a name of its own.")
-    if len(names) < 2:
+    if len(set(names)) < 2:
         raise ValueError("two or more different names, one for each of the model's outputs")
     return tuple(names)
 

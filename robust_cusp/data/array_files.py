@@ -6,7 +6,6 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import IO
@@ -106,9 +105,8 @@ def _dataset(
         dataset = from_parts(name, dict.fromkeys(parts), lambda part: whole.rebased(np.array(parts) == part), options)
     else:
         dataset = from_parts(name, pairs, read, options)
-    return replace(
-        dataset, labels_from_names=bool(named_classes.cache_info().currsize) and named_classes().alphabetical
-    )
+    has_text_labels = bool(named_classes.cache_info().currsize)
+    return named_classes().marked(dataset) if has_text_labels else dataset
 
 
 @contextmanager

@@ -4,12 +4,14 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from robust_cusp.data.limits import MAX_CLASSES
+from robust_cusp.data.matching import OutputNames, plain_name
+from robust_cusp.data.split import Dataset
 from robust_cusp.errors import InputError
 
 _NUMBER = re.compile(r"\+?\d{1,15}([.,]\d*)?([eE][+-]\d{1,2})?")
@@ -21,21 +23,20 @@ class ClassMap:
     names: tuple[str, ...]
     note: str
     alphabetical: bool = False
+    numerals: bool = False
 
     def labels(self, found: Iterable[str]) -> np.ndarray:
         return np.array([self.label_of[name] for name in found], dtype=np.int64)
+
+    def marked(self, dataset: Dataset) -> Dataset:
+        """With where its labels came from, since a model's own class names may yet give them other numbers."""
+        return replace(dataset, labels_from_names=self.alphabetical, labels_from_numerals=self.numerals)
 
 
 def class_number(text: str) -> int | None:
     """Also for 3.0, 3,0 and 3.00E+00, as spreadsheets and NumPy write whole numbers."""
     value = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
     return int(value) if value is not None and value.is_integer() else None
-
-
-def plain_name(name: str) -> str:
-    """The same for `CAT` and `cat`, and for both Unicode forms of an accent. `A` and `a` stay two letters."""
-    name = " ".join(unicodedata.normalize("NFKC", name).split())
-    return name if len(name) == 1 else name.casefold()
 
 
 def places(names: Iterable[str], order: Sequence[str]) -> dict[str, int]:
@@ -47,10 +48,10 @@ def places(names: Iterable[str], order: Sequence[str]) -> dict[str, int]:
 def new_labels(own: tuple[str, ...], present: set[int], order: tuple[str, ...], origin: str) -> np.ndarray:
     """For each of the data's labels. If the user lists the data's own names, the list is a new order; if they list
     other names, it only renames."""
+    if renumbered := OutputNames(order).renumbered({label: own[label] for label in present}):
+        return np.array([renumbered.get(label, 0) for label in range(len(own))])
     named = [own[label] for label in sorted(present)]
     found = places(named, order)
-    if len(found) == len(named):
-        return np.array([found.get(name, 0) for name in own])
     if order and len(order) < len(own):
         raise InputError(f"{origin} has {len(own)} classes, but only {len(order)} are named. Name them all.")
     for name in (name for name, place in found.items() if own.index(name) != place):
@@ -74,7 +75,7 @@ def map_classes(found: Iterable[str], order: tuple[str, ...], origin: str) -> Cl
     `found` may count how often each name is used."""
     uses = Counter(found)
     names = sorted(uses)
-    position = places(names, order)
+    position = OutputNames(order).matched(names)
     if len(position) == len(names):
         return ClassMap(position, order, "Labels follow the given order of classes.")
     numbers = {name: number for name in names if (number := class_number(name)) is not None}
@@ -86,7 +87,7 @@ def map_classes(found: Iterable[str], order: tuple[str, ...], origin: str) -> Cl
                 f"{(len(order) or MAX_CLASSES) - 1}. "
                 "List every class, in the order of the model's outputs, with --classes."
             )
-        return ClassMap(numbers, order, "Numeric class names are the labels.")
+        return ClassMap(numbers, order, "Numeric class names are the labels.", numerals=not order)
     if order:
         missing = next(name for name in names if name not in position)
         raise InputError(f"{origin} has the class {missing!r}, which is not among the model's classes or --classes.")

@@ -4,8 +4,9 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from robust_cusp.data.classes import class_number, map_classes, plain_name
+from robust_cusp.data.classes import class_number, map_classes
 from robust_cusp.data.limits import check_image_count
+from robust_cusp.data.matching import plain_name
 from robust_cusp.data.names import split_kind
 from robust_cusp.data.options import DataOptions
 from robust_cusp.data.parts import WHOLE, from_parts
@@ -49,7 +50,7 @@ def read_class_folders(folder: Path, options: DataOptions) -> Dataset:
         return Split.whole(source, classes.labels(name for name, _ in pictures), classes.names)
 
     dataset = from_parts(name, labelled, read, options, [part for part in roots if part not in labelled])
-    return replace(dataset, notes=(*dataset.notes, classes.note, *notes), labels_from_names=classes.alphabetical)
+    return classes.marked(replace(dataset, notes=(*dataset.notes, classes.note, *notes)))
 
 
 def unwrapped(folder: Path, classes: tuple[str, ...] = ()) -> Path:

@@ -44,7 +44,8 @@ def read_labels_csv(path: Path, options: DataOptions) -> Dataset:
 
     name = f"{path.resolve().parent.name}/{path.name}"
     dataset = from_parts(name, labelled, read, options, [part for part in parts if part not in labelled])
-    return replace(dataset, notes=(*dataset.notes, classes.note), labels_from_names=classes.alphabetical)
+    dataset = replace(dataset, notes=(*dataset.notes, classes.note))
+    return dataset if has_names and classes.numerals else classes.marked(dataset)
 
 
 def _with_parts_of_folders(table: Path, rows: list[Row]) -> list[Row]:

@@ -7,7 +7,7 @@ import tempfile
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -107,7 +107,8 @@ def _read(path: Path, parts: dict[str, list[Path]], options: DataOptions) -> Dat
         return Split.whole(source, classes.labels(labels[part]), names or classes.names)
 
     dataset = from_parts(path.resolve().name, labelled, read, options, [part for part in parts if part not in labelled])
-    return replace(dataset, labels_from_names=classes.alphabetical)
+    are_output_numbers = classes.numerals and (names or pa.types.is_primitive(schema.field(label).type))
+    return dataset if are_output_numbers else classes.marked(dataset)
 
 
 def _columns(schema: pa.Schema, path: Path, options: DataOptions) -> tuple[str, str]:

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from robust_cusp.data.limits import MAX_FILE_PIXELS, check_attacked_size
 from robust_cusp.data.pixels import DEEP_MODES, GREY_MODES, PixelScale, as_seen
-from robust_cusp.data.preprocessing import PreprocessedImages, Preprocessing, from_picture, without_needless_steps
+from robust_cusp.data.preprocessing import PreprocessedImages, Preprocessing, from_picture
 from robust_cusp.data.split import Split
 from robust_cusp.data.zipped import Unpacked
 from robust_cusp.errors import InputError, first_line
@@ -72,9 +72,11 @@ class PictureFiles:
                 continue
             picture = self._prepared(self.paths[position])
             if (picture.height, picture.width) != self.shape[1:]:
+                steps = replace(self.steps, channels=None).describe()
+                once = "" if steps == "none" else f", once {steps}"
                 raise InputError(
                     f"{self.paths[position]} is {picture.height}x{picture.width}, but {self.paths[0]} is "
-                    f"{self.shape[1]}x{self.shape[2]}. Images are never resized unasked: "
+                    f"{self.shape[1]}x{self.shape[2]}{once}. Images are never resized unasked: "
                     "give the size that the model takes with --resize."
                 )
             images[row] = from_picture(picture)
@@ -97,7 +99,7 @@ def preprocessed(split: Split, steps: Preprocessing) -> tuple[Split, Preprocessi
         if steps != source.steps:
             split = replace(split, source=replace(source, steps=steps))
     else:
-        steps = without_needless_steps(steps, source.shape)
+        steps = steps.without_needless_steps(source.shape)
         if steps.describe() != "none":
             split = replace(split, source=PreprocessedImages(source, steps))
     check_attacked_size(*split.shape[1:])

@@ -1,5 +1,6 @@
 """What is done to an image before the model, and so before epsilon, applies. Nothing is done unasked."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -43,6 +44,17 @@ class Preprocessing:
             picture = (as_seen(picture) if picture.has_transparency_data else picture).convert(
                 "L" if self.channels == 1 else "RGB"
             )
+        return self._fitted(picture)
+
+    def without_needless_steps(self, shape: tuple[int, int, int]) -> "Preprocessing":
+        """Without those that would leave an image of this shape as it is."""
+        channels = None if self.channels == shape[0] else self.channels
+        return Preprocessing(channels=channels) if self._keeps(*shape[1:]) else replace(self, channels=channels)
+
+    def _keeps(self, height: int, width: int) -> bool:
+        return self.resize in (None, (height, width), min(height, width)) and self.crop in (None, (height, width))
+
+    def _fitted(self, picture: Image.Image) -> Image.Image:
         if self.resize:
             height, width = self._resized(picture.height, picture.width)
             if height * width > MAX_FILE_PIXELS:
@@ -93,6 +105,30 @@ class PaddedPreprocessing(Preprocessing):
         return super()._cropped(ImageOps.expand(picture, sides, colour), height, width)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ProcessorSteps(Preprocessing):
+    """A library's own processor does the geometry. `resize` and `crop` only tell the size that it gives every picture,
+    if there is one."""
+
+    name: str
+    fit: Callable[[Image.Image], Image.Image]
+
+    def describe(self) -> str:
+        size = f" to {self.crop[0]}x{self.crop[1]}" if self.crop else ""
+        converted = f"{Preprocessing(channels=self.channels).describe()}, " if self.channels else ""
+        return f"{converted}fitted{size} by its own {self.name}"
+
+    def _keeps(self, height: int, width: int) -> bool:
+        if self.crop not in (None, (height, width)):
+            return False
+        noise = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
+        picture = Preprocessing(channels=self.channels).apply(Image.fromarray(noise))
+        return np.array_equal(self.fit(picture), picture)
+
+    def _fitted(self, picture: Image.Image) -> Image.Image:
+        return self.fit(picture)
+
+
 def to_picture(image: np.ndarray) -> Image.Image:
     """An 8-bit picture from a (C, H, W) image in [0, 1]."""
     levels = np.rint(image * 255).astype(np.uint8)
@@ -120,13 +156,3 @@ class PreprocessedImages:
     def read(self, positions: np.ndarray) -> np.ndarray:
         originals = (self.source.read(position[None])[0] for position in positions)
         return np.stack([from_picture(self.steps.apply(to_picture(image))) for image in originals])
-
-
-def without_needless_steps(steps: Preprocessing, shape: tuple[int, int, int]) -> Preprocessing:
-    """Drop the steps that would leave an image of this shape as it is."""
-    if steps.channels == shape[0]:
-        steps = replace(steps, channels=None)
-    size = shape[1:]
-    if steps.resize in (None, size, min(size)) and steps.crop in (None, size):
-        steps = replace(steps, resize=None, crop=None)
-    return steps

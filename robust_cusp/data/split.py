@@ -104,6 +104,8 @@ class Dataset:
     """What the reader decided, for the report."""
     labels_from_names: bool = False
     """The labels are the alphabetical order of class names, which only a guess ties to a model's outputs."""
+    labels_from_numerals: bool = False
+    """The labels were written as text, such as a folder called 10, which may be a model's name for another output."""
     is_sample: bool = False
     has_training_part: bool = False
     """Even if it was not read."""

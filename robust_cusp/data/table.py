@@ -6,8 +6,9 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from robust_cusp.data.classes import class_number, plain_name
+from robust_cusp.data.classes import class_number
 from robust_cusp.data.limits import MAX_CSV_BYTES, check_bytes
+from robust_cusp.data.matching import plain_name
 from robust_cusp.data.names import first_named
 from robust_cusp.data.options import DataOptions
 from robust_cusp.data.parts import WHOLE, parts_in

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robust_cusp.data.classes import imagenet_labels, places
 from robust_cusp.data.split import Dataset, Split, padded_names
 from robust_cusp.errors import InputError
+from robust_cusp.evaluation.preparation.class_order import outputs_of_labels
 from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.models.model import Model
 from robust_cusp.models.networks.record import TrainingRecord
@@ -28,14 +28,14 @@ def logits_of(model: Model, images: Tensor) -> Tensor:
 
 
 def with_model_classes(split: Split, dataset: Dataset, loaded: LoadedModel, classes: int, named_by_user: bool) -> Split:
-    names = split.class_names
-    if dataset.labels_from_names and len(found := places(names, loaded.class_names)) == len(names):
-        labels = np.array([found[name] for name in names])[split.labels]
-        return replace(split, labels=labels, class_names=loaded.class_names)
-    if dataset.labels_from_names and classes == 1000 and (numbers := imagenet_labels(names)):
-        known = dict(zip(numbers, names, strict=True))
-        names = loaded.class_names or tuple(known.get(label, str(label)) for label in range(classes))
-        return replace(split, labels=np.array(numbers)[split.labels], class_names=names)
+    names, model_names = split.class_names, loaded.class_names if len(loaded.class_names) == classes else ()
+    if not named_by_user and (output_of := outputs_of_labels(dataset, model_names, classes)):
+        of_data = {output: names[label] for label, output in output_of.items()}
+        names = tuple(
+            of_data.get(output, name) if name == str(output) else name
+            for output, name in enumerate(padded_names(model_names, classes))
+        )
+        return replace(split, labels=np.array([output_of[label] for label in split.labels]), class_names=names)
     if (dataset.labels_from_names or named_by_user) and len(names) != classes:
         raise InputError(
             f"The model {loaded.name!r} has {classes} outputs, but {len(names)} classes are named, so it is unclear "
@@ -53,10 +53,10 @@ def with_model_classes(split: Split, dataset: Dataset, loaded: LoadedModel, clas
             )
         )
     names = padded_names(names, classes)[:classes]
-    if len(loaded.class_names) == classes and not named_by_user:
+    if model_names and not named_by_user:
         names = tuple(
             own if given == str(label) else given
-            for label, (given, own) in enumerate(zip(names, loaded.class_names, strict=True))
+            for label, (given, own) in enumerate(zip(names, model_names, strict=True))
         )
     return replace(split, class_names=names)
 

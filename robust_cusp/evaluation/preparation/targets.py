@@ -4,15 +4,14 @@ from difflib import get_close_matches
 
 import numpy as np
 
-from robust_cusp.data.classes import plain_name
+from robust_cusp.data.matching import OutputNames
 from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError, unknown_name
 
 
 def target_class(typed: str, names: tuple[str, ...]) -> int:
     """A name goes before a number."""
-    found = [label for label, name in enumerate(names) if name == typed]
-    found = found or [label for label, name in enumerate(names) if plain_name(name) == plain_name(typed)]
+    found = OutputNames(names).meant(typed)
     if len(found) > 1:
         raise InputError(f"--target {typed} names the classes {', '.join(map(str, found))}. Give one of those numbers.")
     if not found and typed.strip().isdecimal():

@@ -12,6 +12,7 @@ from weakref import WeakSet
 from torch import nn
 
 from robust_cusp.errors import InputError, first_line
+from robust_cusp.models.loading.adapters import ADAPTER_CONFIG
 from robust_cusp.models.loading.callables import Service
 from robust_cusp.models.loading.checkpoints import is_torchscript
 from robust_cusp.models.loading.exported import load_exported, load_torchscript
@@ -120,7 +121,7 @@ def _in_memory(source: Source) -> LoadedModel:
 FORMATS = [
     Format(
         "a Hugging Face folder",
-        lambda source: (source.path / "config.json").is_file(),
+        lambda source: any((source.path / file).is_file() for file in ("config.json", ADAPTER_CONFIG)),
         lambda source: _with_weights(load_hugging_face(str(source.path.resolve()), source.spec), source.weights),
         origin="hub",
         takes_other_weights=True,

@@ -35,6 +35,7 @@ def with_history(loaded: LoadedModel, weights: Path) -> LoadedModel:
     try:
         known, hashes = json.loads(about), weights.with_name(TRAINED_IMAGES)
         seen = TrainedImages(str(known["sketch"]), np.load(hashes) if hashes.exists() else None)
-        return replace(loaded, name=str(known["name"]), class_names=tuple(known["class_names"]), trained_on=seen)
+        names = loaded.class_names or tuple(known["class_names"])  # 0.5.0 stored them cut at the first comma
+        return replace(loaded, name=str(known["name"]), class_names=names, trained_on=seen)
     except (ValueError, KeyError, TypeError, EOFError) as error:
         raise InputError(f"{weights} or its {TRAINED_IMAGES} is damaged ({first_line(error)}). Restore it.") from error

@@ -50,7 +50,7 @@ def _from_timm(name: str, weights: Weights | None) -> HubModel:
     if weights is not None:
         module = timm.create_model(name, num_classes=_class_count(module, weights))
     elif subset := timm.data.infer_imagenet_subset(module):
-        names = tuple(label.split(",")[0] for label in timm.data.ImageNetInfo(subset).label_descriptions())
+        names = tuple(timm.data.ImageNetInfo(subset).label_descriptions())
     _, height, width = config["input_size"]
     scaled = math.floor(height / config["crop_pct"]), math.floor(width / config["crop_pct"])
     mode, mean = config["crop_mode"], tuple(config["mean"])

@@ -1,21 +1,15 @@
 """Hugging Face image classifiers, with their own preprocessing and labels. Code that comes with one is never run."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from itertools import product
+import re
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import torch
-from PIL import Image
-from torch import Tensor
-
-from robust_cusp.data.preprocessing import Preprocessing, from_picture
 from robust_cusp.errors import InputError, first_line
+from robust_cusp.models.loading.adapters import adapter_in
 from robust_cusp.models.loading.loaded import LoadedModel
+from robust_cusp.models.loading.processors import fed_by
 
-_USUAL_CROP = 224 / 256
-_MOST_ERROR = 0.02
+_PLACEHOLDER = re.compile(r"LABEL_\d+")
 
 
 def load_hugging_face(name: str, source: str) -> LoadedModel:
@@ -24,58 +18,59 @@ def load_hugging_face(name: str, source: str) -> LoadedModel:
     except ImportError as error:
         raise InputError(f"{source} needs the hf extra. Install it with: pip install transformers") from error
     try:
-        module, report = transformers.AutoModelForImageClassification.from_pretrained(
-            name, trust_remote_code=False, weights_only=True, output_loading_info=True
+        if adapter := adapter_in(name, source):
+            module = adapter.merged_into(*_classifier(adapter.base, config=adapter.model_config()))
+        else:
+            module = _whole(*_classifier(name), source)
+        processor = transformers.AutoImageProcessor.from_pretrained(
+            adapter.processor_place if adapter else name, trust_remote_code=False
         )
-        processor: Any = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    except InputError:
+        raise
     except Exception as error:  # unknown names, and each HTTP client's own errors
         raise InputError(
             f"{source} could not be loaded ({first_line(error)}). It must be an image classifier of a kind that "
             "transformers has built in, with its preprocessor_config.json. Code from a model's repository is never run."
         ) from error
-    if missing := sorted(report["missing_keys"]):
+    plain = LoadedModel(
+        name.rstrip("/").rpartition("/")[2],
+        source,
+        module,
+        class_names=_class_names(module.config.id2label),
+        notes=(f"It is an adapter, merged into {adapter.base}.",) if adapter else (),
+    )
+    return fed_by(processor, plain)
+
+
+def _classifier(name: str, **settings: Any) -> tuple[Any, list[str]]:
+    """With the names of the weights that its files lack or hold in another shape. Those are left random."""
+    import transformers
+
+    module, report = transformers.AutoModelForImageClassification.from_pretrained(
+        name,
+        trust_remote_code=False,
+        weights_only=True,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        **settings,
+    )
+    return module, sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+
+
+def _whole(module: Any, unloaded: list[str], source: str) -> Any:
+    if unloaded:
         raise InputError(
-            f"{source} has no weights for {missing[0]}, so it is no trained classifier. Give a fine-tuned one."
+            f"{source} has no weights for {unloaded[0]} that fit its config.json, so it is no trained classifier. "
+            "Give a fine-tuned one, whose id2label has an entry for each output."
         )
-    labels = module.config.id2label
-    names = tuple(labels[label].split(",")[0] for label in range(len(labels)) if labels[label] != f"LABEL_{label}")
-    plain = LoadedModel(name.rstrip("/").rpartition("/")[2], source, module, class_names=names)
-    return _fed_as_by(processor, plain)
+    return module
 
 
-def _fed_as_by(processor: Any, plain: LoadedModel) -> LoadedModel:
-    """Each family reads its settings in its own way, so our steps are measured against the processor itself."""
-
-    def processed(picture: Image.Image) -> Tensor:
-        return processor(picture, return_tensors="pt")["pixel_values"][0].float()
-
-    black, white = (processed(Image.new("RGB", (8, 8), colour))[:, 0, 0] for colour in ("black", "white"))
-    mean, std = -black / (white - black), 1 / (white - black)
-    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)).resize((400, 300))
-    wanted = processed(picture) * std.view(-1, 1, 1) + mean.view(-1, 1, 1)
-
-    def error(steps: Preprocessing, bgr: bool) -> float:
-        ours = torch.from_numpy(from_picture(steps.apply(picture)))
-        return float(((ours.flip(0) if bgr else ours) - wanted).abs().mean()) if ours.shape == wanted.shape else 1.0
-
-    steps, bgr = min(product(_readings(processor.to_dict(), wanted), (False, True)), key=lambda pair: error(*pair))
-    if error(steps, bgr) > _MOST_ERROR:
-        raise InputError(
-            f"{plain.source} has a kind of preprocessing that is not known here ({type(processor).__name__}). Wrap it "
-            "in a FILE.py:FUNCTION, and give --resize, --crop, --mean and --std."
-        )
-    return replace(plain, mean=tuple(mean.tolist()), std=tuple(std.tolist()), preprocessing=steps, bgr=bgr)
-
-
-def _readings(settings: dict[str, Any], result: Tensor) -> Iterator[Preprocessing]:
-    size, crop = dict(settings.get("size") or {}), (result.shape[1], result.shape[2])
-    interpolation = Image.Resampling(settings.get("resample", 2)).name.lower()
-    sizes: list[int | tuple[int, int]] = [crop]
-    for share in (1, settings.get("crop_pct") or _USUAL_CROP):
-        if side := size.get("shortest_edge"):
-            sizes.append(int(side / share))
-        elif size.get("height"):
-            sizes.append((int(size["height"] / share), int(size["width"] / share)))
-    for resize in sizes:
-        if min(resize if isinstance(resize, tuple) else (resize,)) >= min(crop):
-            yield Preprocessing(resize, None if resize == crop else crop, interpolation)
+def _class_names(labels: Mapping[int, str]) -> tuple[str, ...]:
+    """The keys may count from 0 or from 1. Any others do not say which output each name belongs to."""
+    keys = sorted(labels)
+    names = [str(labels[key]) for key in keys]
+    counts_outputs = any(keys == list(range(first, first + len(keys))) for first in (0, 1))
+    if not counts_outputs or all(map(_PLACEHOLDER.fullmatch, names)):
+        return ()
+    return tuple(str(output) if _PLACEHOLDER.fullmatch(name) else name for output, name in enumerate(names))
