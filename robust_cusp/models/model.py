@@ -48,6 +48,13 @@ def layers_of(forward: Forward) -> nn.Module:
     return forward if isinstance(forward, nn.Module) else nn.Module()
 
 
+def _scales_by_the_batch(layer: nn.Module) -> bool:
+    """As dynamic int8 does: torch's always, and torchao's if it has one scale for the whole input."""
+    settings = (getattr(weight, "act_quant_kwargs", None) for weight in layer.parameters(recurse=False))
+    scopes = {type(getattr(one, "granularity", None)).__name__ for one in settings}
+    return ".quantized.dynamic" in type(layer).__module__ or "PerTensor" in scopes
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """Images to an `Output`. Inspecting it gives a new one; only the batch size and the records of its work change."""
@@ -104,7 +111,7 @@ class Model:
         put_in_eval_mode(module)
         if is_built_in(module):  # the same arithmetic, faster; users' models may rely on the usual layout
             module.to(memory_format=torch.channels_last)
-        singly = any(".quantized.dynamic" in type(layer).__module__ for layer in module.modules())
+        singly = any(map(_scales_by_the_batch, module.modules()))
         return cls(forward, device, BatchSize(batch_size), on_cpu=on_cpu, one_at_a_time=singly)
 
     @property
