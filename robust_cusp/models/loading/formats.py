@@ -16,6 +16,7 @@ from robust_cusp.models.loading.adapters import ADAPTER_CONFIG
 from robust_cusp.models.loading.callables import Service
 from robust_cusp.models.loading.checkpoints import is_torchscript
 from robust_cusp.models.loading.exported import load_exported, load_torchscript
+from robust_cusp.models.loading.float_twins import with_float_twin
 from robust_cusp.models.loading.hardened import with_history
 from robust_cusp.models.loading.hubs import load_from_hub
 from robust_cusp.models.loading.hugging_face import load_hugging_face
@@ -77,12 +78,13 @@ def _from_hub(source: Source) -> LoadedModel:
 
 
 def _built(source: Source) -> LoadedModel:
-    spec, weights = source.spec, source.weights
+    spec = source.spec
     build, code_hash = import_function(spec)
     try:
         module = build if isinstance(build, nn.Module) else build()
     except Exception as error:
         raise InputError(f"Calling {spec} failed ({first_line(error)}). It must work with no arguments.") from error
+    weights = source.weights  # only now, since importing torchao is what lets torch read its tensors
     if not isinstance(module, nn.Module):
         if not callable(module) or weights:
             wanted = "for --weights" if weights else "or a function from images to scores or labels"
@@ -183,4 +185,11 @@ def format_of(spec: Any) -> Format:
 def load_spec(
     spec: Any, weights_file: Path | None = None, trusted: bool = False, weights_key: str | None = None
 ) -> LoadedModel:
-    return format_of(spec).load(Source(spec, weights_file, trusted, weights_key))
+    loaded = format_of(spec).load(Source(spec, weights_file, trusted, weights_key))
+    for name, tensor in (*loaded.module.named_parameters(), *loaded.module.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise InputError(
+                f"The model's {name} belongs to a lazy layer that has no weights yet. Give --weights, or load them "
+                "before passing the model."
+            )
+    return with_float_twin(loaded)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 from robust_cusp.errors import InputError, first_line
@@ -21,6 +23,7 @@ from robust_cusp.runtime.storage import atomically, with_tuples, write_json
 FORMAT_VERSION = 2
 """2 added the user's backbones. The others are still saved as 1, which earlier releases open."""
 _FROM_A_HUB = re.compile(r"(timm|torchvision):[\w.-]+")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 @dataclass(frozen=True)
@@ -40,16 +43,33 @@ def weights_hash(module: nn.Module) -> str:
     for name, entry in sorted(module.state_dict().items()):
         for tensor in tree_leaves(entry):  # a quantised layer packs its weights into a tuple
             if isinstance(tensor, torch.Tensor) and not nn.parameter.is_lazy(tensor):
-                values = tensor.dequantize() if tensor.is_quantized else tensor.detach()
                 digest.update(name.encode())
-                digest.update(values.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+                for content in _contents(tensor):
+                    digest.update(content)
     return digest.hexdigest()
+
+
+def _contents(tensor: torch.Tensor) -> Iterator[bytes]:
+    if is_traceable_wrapper_subclass(tensor):  # as torchao's are: integers, scales, and settings for using them
+        inner, settings = tensor.__tensor_flatten__()
+        yield _ADDRESS.sub("", repr(settings)).encode()
+        for name in inner:
+            yield from _contents(getattr(tensor, name))
+    else:
+        values = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+        yield values.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+
+
+def _is_plain(value: object) -> bool:
+    if not isinstance(value, torch.Tensor) or is_traceable_wrapper_subclass(value):
+        return False
+    return not value.is_quantized and value.layout == torch.strided
 
 
 def storable_state(module: nn.Module) -> dict[str, torch.Tensor]:
     """Copies, since safetensors takes no tied weights."""
     state = module.state_dict()
-    for name in (name for name, value in state.items() if not isinstance(value, torch.Tensor) or value.is_quantized):
+    for name in (name for name, value in state.items() if not _is_plain(value)):
         raise InputError(f"The model's {name} is no plain tensor, so it cannot be trained. Give the float network.")
     return {name: value.cpu().clone(memory_format=torch.contiguous_format) for name, value in state.items()}
 
