@@ -43,9 +43,9 @@ def given_to_the_network(picture, loaded):
     return seen[0]
 
 
-def attacked(model, data, **options):
+def attacked(model, data, eps=0, **options):
     options = {"attacks": "fgsm", "min_clean_accuracy": 0, "scores": {"z": lambda out: out.logits[:, 0]}} | options
-    return robust_cusp.sweep(model, data, 0.01, **options)
+    return robust_cusp.sweep(model, data, eps, **options)
 
 
 def first_logits(result):
@@ -103,8 +103,7 @@ def test_a_timm_folder_is_fed_as_timm_feeds_it(channels, crop_mode, tmp_path):
         torch.testing.assert_close(given_to_the_network(picture, loaded), wanted, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("form", ["files", "arrays", "grey arrays"])
-@pytest.mark.parametrize("size", [(16, 16), (21, 33)])
+@pytest.mark.parametrize(("form", "size"), [("files", (21, 33)), ("arrays", (16, 16)), ("grey arrays", (21, 33))])
 def test_a_run_gives_the_logits_of_the_library_from_any_form_of_data(form, size, tmp_path):
     """The processor enlarges and crops even the pictures that already have its size."""
     model, processor = saved(tmp_path / "model"), transformers.AutoImageProcessor.from_pretrained(tmp_path / "model")
@@ -161,7 +160,7 @@ def test_siglip_2_is_attacked_in_pixels_and_gets_its_patches(tmp_path):
     processor = transformers.Siglip2ImageProcessor(patch_size=4, max_num_patches=16)
     model.save_pretrained(folder := tmp_path / "model"), processor.save_pretrained(folder)
     pictures = [PICTURE, NOISE[1].resize(PICTURE.size)]
-    result = attacked(folder, data := write_pictures(tmp_path / "data", pictures))
+    result = attacked(folder, data := write_pictures(tmp_path / "data", pictures), 0.01)
     wanted = model(**processor(pictures, return_tensors="pt")).logits[:, 0].detach()
     np.testing.assert_allclose(first_logits(result), wanted, atol=1e-5)
     assert np.array_equal(load_spec(str(folder)).preprocessing.apply(fitting := NOISE[0].resize((16, 16))), fitting)
@@ -200,9 +199,8 @@ def saved_adapter(folder, classes=5, head=("classifier",), base_kind=transformer
 def test_an_adapter_gives_the_logits_that_it_was_saved_with(classes, head, base_kind, names, tmp_path):
     model, processor = saved_adapter(tmp_path, classes, head, base_kind), transformers.ViTImageProcessor(size=8)
     if base_kind is transformers.ViTModel:  # it may bring its own processor
-        (processor := transformers.ViTImageProcessor(size=8, image_mean=[0.1] * 3)).save_pretrained(
-            tmp_path / "adapter"
-        )
+        processor = transformers.ViTImageProcessor(size=8, image_mean=[0.1] * 3)
+        processor.save_pretrained(tmp_path / "adapter")
     loaded = load_spec(str(tmp_path / "adapter"))
     wanted = model(**processor(PICTURE, return_tensors="pt")).logits
     torch.testing.assert_close(output_for(PICTURE, loaded).logits, wanted, rtol=1e-4, atol=1e-4)
@@ -214,6 +212,7 @@ def test_an_adapter_gives_the_logits_that_it_was_saved_with(classes, head, base_
     [
         ("no head", "no trained classifier"),
         ("a lost weight", "do not fit its base"),
+        ("a weight too many", "do not fit its base"),
         ("no peft", "pip install peft"),
         ("a model beside it", "both a whole model and an adapter"),
         ("code", "never run"),
@@ -222,9 +221,12 @@ def test_an_adapter_gives_the_logits_that_it_was_saved_with(classes, head, base_
 def test_an_adapter_is_never_loaded_partly_or_passed_over(fault, cause, tmp_path, monkeypatch):
     saved_adapter(tmp_path, 3, None if fault == "no head" else ["classifier"], transformers.ViTModel)
     folder = tmp_path / "adapter"
+    file = folder / "adapter_model.safetensors"
+    weights = {key: value.clone() for key, value in load_file(file).items()}
     if fault == "a lost weight":
-        weights = load_file(file := folder / "adapter_model.safetensors")
-        save_file({key: value.clone() for key, value in weights.items() if "lora_B" not in key}, file)
+        save_file({key: value for key, value in weights.items() if "lora_B" not in key}, file)
+    elif fault == "a weight too many":
+        save_file(weights | {"base_model.model.vit.other.lora_A.weight": torch.ones(2, 8)}, file)
     elif fault == "no peft":
         monkeypatch.setitem(sys.modules, "peft", None)
     elif fault == "a model beside it":

@@ -1,18 +1,19 @@
 """LoRA and other PEFT adapters of a Hugging Face classifier, merged into their base model."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from robust_cusp.errors import InputError
+from robust_cusp.errors import InputError, first_line
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHT_FILES = ("model.safetensors*", "pytorch_model.bin*")
-_HEADS = ("classifier.weight", "classifier.1.weight", "head.weight", "head.fc.weight", "fc.weight")
 _PREFIX = "base_model.model."
+_HEAD = re.compile(r"(timm_model\.)?\w*(classifier|head|fc)(\.(\d+|fc|linear))?\.weight")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Adapter:
             return transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
         config = transformers.AutoConfig.from_pretrained(self.base, trust_remote_code=False)
         for key, weight in self.weights.items():
-            if key.removeprefix(_PREFIX).removeprefix("timm_model.") in _HEADS:
+            if _HEAD.fullmatch(key.removeprefix(_PREFIX)) and weight.ndim > 1:
                 config.id2label = {output: f"LABEL_{output}" for output in range(len(weight))}
         return config
 
@@ -47,14 +48,20 @@ class Adapter:
                 f"Neither {self.source} nor its base {self.base} has weights for {lacking[0]}, so it is no trained "
                 "classifier. Train the adapter with its head in modules_to_save."
             )
-        adapted = peft.PeftModel(base, peft.PeftConfig.from_pretrained(self.name))
-        report = adapted.load_adapter(self.name, "default", torch_device="cpu")
+        try:
+            adapted = peft.PeftModel(base, peft.PeftConfig.from_pretrained(self.name))
+            report = adapted.load_adapter(self.name, "default", torch_device="cpu")
+        except (ValueError, RuntimeError) as error:
+            raise self._misfit(first_line(error)) from error
         if odd := [*report.missing_keys, *report.unexpected_keys]:
-            raise InputError(
-                f"The weights of {self.source} do not fit its base {self.base}, starting with {odd[0]}. Merge them "
-                "where they were trained, with merge_and_unload(), and give the saved result."
-            )
+            raise self._misfit(f"only one of them has {odd[0]}")
         return adapted.merge_and_unload()
+
+    def _misfit(self, cause: str) -> InputError:
+        return InputError(
+            f"The weights of {self.source} do not fit its base {self.base} ({cause}). Versions of transformers differ "
+            "in their names for layers: call merge_and_unload() where it was trained, and give the saved result."
+        )
 
     def _has(self, file: str) -> bool:
         from transformers.utils import has_file
