@@ -1,6 +1,7 @@
 """One review of several threats. Each is a whole review in a folder of its own."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -14,10 +15,16 @@ from robust_cusp.config.options import Options
 from robust_cusp.config.requests import sweep_settings
 from robust_cusp.config.suites import threat_requests
 from robust_cusp.data.pictures import preprocessed
+from robust_cusp.data.split import Dataset, Split
+from robust_cusp.errors import InputError
+from robust_cusp.evaluation.preparation.input_form import fitted_to
+from robust_cusp.evaluation.preparation.preflight import first_images, with_model_classes
+from robust_cusp.evaluation.preparation.targets import target_class
 from robust_cusp.evaluation.records import SuiteRecord
 from robust_cusp.evaluation.results import Sweep
 from robust_cusp.evaluation.runs import read_run
 from robust_cusp.evaluation.suites import Suite
+from robust_cusp.models.loading.loaded import LoadedModel
 from robust_cusp.report.suite import conclude_suite
 from robust_cusp.runtime.devices import private_randomness
 from robust_cusp.runtime.provenance import provenance
@@ -59,10 +66,33 @@ def run_suite(options: Options, command: str) -> tuple[Suite | None, Path | None
 def _require_fit(options: Options, requests: Iterable[Options]) -> None:
     """Now, so that a mistake in the last threat does not cost the time of all before it."""
     threats = [replace(sweep_settings(own, review=True), mask=mask_of(own)) for own in requests]
-    images = candidates.dataset_of(options).test
+    dataset = candidates.dataset_of(options)
     with private_randomness(options.seed or 0, torch.device("cpu")):  # the reviews may be handed the same object
         models = candidates.load_models(options)
     for model in models:
-        channels, *size = preprocessed(images, model.preprocessing)[0].shape
+        channels, *size = preprocessed(dataset.test, model.preprocessing)[0].shape
         for settings in threats:
             settings.require_fit((max(channels, 3), *size), model.name)  # grey may yet be converted
+        if targets := [settings.target for settings in threats if settings.target is not None]:
+            _require_targets(targets, model, dataset, options)
+
+
+def _require_targets(targets: list[str], model: LoadedModel, dataset: Dataset, options: Options) -> None:
+    if outputs := _output_count(model, dataset.test, options.access):
+        names = with_model_classes(dataset.test, dataset, model, outputs, bool(options.classes)).class_names
+    else:  # only its own review can tell which numbers are classes
+        names = tuple(dict.fromkeys([*dataset.test.class_names, *model.class_names]))
+        targets = [target for target in targets if not target.strip().isdecimal()]
+    for target in targets:
+        target_class(target, names)
+
+
+def _output_count(loaded: LoadedModel, split: Split, access: str | None) -> int | None:
+    """None for a black box, whose queries count, and for a model that does not run on the CPU."""
+    if loaded.access != "weights" or access not in (None, "weights"):
+        return None
+    cpu = torch.device("cpu")
+    with suppress(InputError), ExitStack() as loans, private_randomness(0, cpu), torch.no_grad():
+        model, seen, _ = fitted_to(loaded, split, cpu, None, loans)
+        return model(first_images(seen, cpu, 2)).logits.shape[1]
+    return None

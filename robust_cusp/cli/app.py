@@ -18,6 +18,7 @@ from robust_cusp import __version__
 from robust_cusp.config.options import EXPERIMENT_OPTIONS, flag_of, options_of
 from robust_cusp.config.requests import read_request
 from robust_cusp.errors import InputError, exits_refused, first_line
+from robust_cusp.report.printable import printable
 
 Typed = dict[str, Any]
 """The options that were given, as text."""
@@ -176,7 +177,11 @@ def report(run: Annotated[Path, typer.Argument(help="A run's folder.")]) -> None
     """Redraw a run's figures and report.html from its stored results."""
     from robust_cusp.api.reports import redraw
 
-    print(f"Report: {redraw(run)}")
+    print(printable(f"Report: {redraw(run)}"))
+
+
+def _complain(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n", file=sys.stderr)
 
 
 def main() -> None:
@@ -188,15 +193,14 @@ def main() -> None:
     try:
         app(prog_name="robust-cusp")
     except InputError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        _complain(f"Error: {error}")
         sys.exit(BAD_INPUT)
     except OSError as error:
-        print(
+        _complain(
             f"Error: a file could not be read or written ({first_line(error)}). Free some disk space or fix the "
-            "permissions, then repeat the command with the same --out: finished work is kept.",
-            file=sys.stderr,
+            "permissions, then repeat the command with the same --out: finished work is kept."
         )
         sys.exit(BAD_INPUT)
     except Exception:  # Python's own status for a crash, 1, would read as a failed gate
-        traceback.print_exc()
+        _complain(*traceback.format_exc().splitlines())
         sys.exit(CRASHED)

@@ -9,6 +9,7 @@ from robust_cusp.models.networks.record import TrainingRecord
 from robust_cusp.report import tables, terminal
 from robust_cusp.report.brief import brief_of
 from robust_cusp.report.comparison import comparison_brief
+from robust_cusp.report.printable import printable
 from robust_cusp.report.suite import suite_brief
 from robust_cusp.report.wording import percent
 
@@ -25,7 +26,7 @@ def show_result(result: Finished, folder: Path) -> None:
     else:
         has_room = result.settings.review or terminal.console().width >= 100
         terminal.show_brief(brief_of(result, most=8 if has_room else 5))
-    print(f"\nReport: {folder / 'report.html'}")
+    print(f"\nReport: {printable(str(folder / 'report.html'))}")
 
 
 def show_models(models: dict[Path, TrainingRecord]) -> None:

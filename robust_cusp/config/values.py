@@ -1,6 +1,7 @@
 """Option values, from the command line, a TOML file or Python. A parser's ValueError names the form it expects."""
 
 import codecs
+import math
 import os
 import re
 from collections import Counter
@@ -25,6 +26,7 @@ _SAMPLE_COLUMNS = (
     "broken_by", "queries", "seed", "source_file", "target",
 )  # fmt: skip
 _MAX_CLASSES_BYTES, _MOST_THREATS = 2**24, 50
+_CHANNELS_FORM = "one number, or one for each channel, such as 0.49,0.48,0.45"
 
 
 def whole(least: int, most: int) -> Parser:
@@ -128,7 +130,13 @@ def channels_of_each(value: Any) -> tuple[tuple[float, ...], ...]:
     if hasattr(value, "flatten"):
         value = value.flatten().tolist()
     if isinstance(value, list | tuple) and not any(isinstance(item, str | list | tuple) for item in value):
-        return (tuple(map(float, value)),)
+        try:
+            numbers = tuple(map(float, value))
+        except (TypeError, OverflowError):
+            raise ValueError(_CHANNELS_FORM) from None
+        if not all(map(math.isfinite, numbers)):
+            raise ValueError(_CHANNELS_FORM)
+        return (numbers,)
     return repeated(_channel_values)(value)
 
 
@@ -139,7 +147,7 @@ def _channel_values(value: Any) -> tuple[float, ...]:
     try:
         return tuple(parse_number(part) for part in re.split(r"[,\s]+", str(value).strip(" ()[],")))
     except ValueError:
-        raise ValueError("one number, or one for each channel, such as 0.49,0.48,0.45") from None
+        raise ValueError(_CHANNELS_FORM) from None
 
 
 def size(value: Any) -> int | tuple[int, int] | None:

@@ -138,5 +138,5 @@ def unpacked_array(file: IO[bytes], length: int, origin: str, limit: int) -> Dis
     if length - file.tell() != size:
         raise EOFError("an array is not as long as its header says")
     array = DiskArray(shape, dtype, fortran_order)
-    shutil.copyfileobj(file, array.file)
+    shutil.copyfileobj(file, array)
     return array

@@ -1,8 +1,6 @@
 """Arrays as users keep them: any number type and layout, read as float32 (N, C, H, W) in [0, 1]."""
 
 import math
-import tempfile
-import weakref
 from typing import Any
 
 import numpy as np
@@ -10,20 +8,19 @@ import numpy as np
 from robust_cusp.data.limits import MAX_CLASSES, check_image_count
 from robust_cusp.data.options import DataOptions
 from robust_cusp.data.pixels import PixelScale
+from robust_cusp.data.scratch import ScratchFile
 from robust_cusp.data.split import VALUES_PER_READ
 from robust_cusp.errors import InputError
 
 
-class DiskArray:
+class DiskArray(ScratchFile):
     """An array in a temporary file. It is mapped anew for each read, so its pages do not pile up in memory."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype, fortran_order: bool = False) -> None:
+        super().__init__()
         self.shape, self.dtype, self.fortran_order = shape, dtype, fortran_order
-        self.file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
 
     def __getitem__(self, rows: Any) -> np.ndarray:
-        self.file.flush()
         order: Any = "F" if self.fortran_order else "C"
         return np.array(np.memmap(self.file, self.dtype, "r", shape=self.shape, order=order)[rows])
 

@@ -15,6 +15,7 @@ from robust_cusp.data.split import Dataset
 from robust_cusp.errors import InputError
 
 _NUMBER = re.compile(r"\+?\d{1,15}([.,]\d*)?([eE][+-]\d{1,2})?")
+_ALPHABETICAL = "Class names in alphabetical order are the labels, unless the model has them as names."
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,12 @@ def map_classes(found: Iterable[str], order: tuple[str, ...], origin: str) -> Cl
                 f"{(len(order) or MAX_CLASSES) - 1}. "
                 "List every class, in the order of the model's outputs, with --classes."
             )
-        return ClassMap(numbers, order, "Numeric class names are the labels.", numerals=not order)
+        return ClassMap(
+            numbers,
+            order,
+            "Numeric class names are the labels, unless the model has them as names.",
+            numerals=not order,
+        )
     if order:
         missing = next(name for name in names if name not in position)
         raise InputError(f"{origin} has the class {missing!r}, which is not among the model's classes or --classes.")
@@ -98,7 +104,7 @@ def map_classes(found: Iterable[str], order: tuple[str, ...], origin: str) -> Cl
             "Remove the odd one, or list all classes in the order of the model's outputs with --classes."
         )
     usual = {plain_name(name): unicodedata.normalize("NFC", name) for name in sorted(names, key=uses.__getitem__)}
-    order, note = tuple(sorted(usual.values())), "Class names in alphabetical order are the labels."
+    order, note = tuple(sorted(usual.values())), _ALPHABETICAL
     if len(order) < len(names):
         note += " Names that differ only in case or Unicode form are one class."
     return ClassMap(places(names, order), order, note, alphabetical=True)

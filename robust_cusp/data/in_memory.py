@@ -95,7 +95,7 @@ def _spooled(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[DiskArra
         spool.shape = (spool.shape[0] + len(images), *spool.shape[1:])
         check_bytes(math.prod(spool.shape) * spool.dtype.itemsize, MAX_ARRAY_BYTES, "The data")
         check_image_count(spool.shape[0], "The data")
-        spool.file.write(images.tobytes())
+        spool.write(images.tobytes())
         labels.append(batch_labels)
     if spool is None:
         raise InputError(f"The data is empty. {_FORMS}")

@@ -3,8 +3,6 @@
 import io
 import json
 import re
-import tempfile
-import weakref
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,25 +18,21 @@ from robust_cusp.data.names import IMAGE_WORDS, first_named, split_kind
 from robust_cusp.data.options import DataOptions
 from robust_cusp.data.parts import WHOLE, from_parts, parts_in
 from robust_cusp.data.pictures import PictureFiles
+from robust_cusp.data.scratch import ScratchFile
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.data.table import LABEL_COLUMNS
 from robust_cusp.errors import InputError, first_line
 
 _ROWS_AT_A_TIME = 16
 _UNLABELLED = {"-1", ""}
-
-
-class _Spool:
-    def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
+_SHARD = re.compile(r"(?P<stem>.*?)(?P<number>\d+)[-_]of[-_](?P<total>\d+).*")
 
 
 @dataclass(frozen=True, slots=True)
 class _Cell:
     """One encoded picture, copied out so that it can be read alone."""
 
-    spool: _Spool
+    spool: ScratchFile
     start: int
     length: int
     file: Path
@@ -102,6 +96,8 @@ def _read(path: Path, parts: dict[str, list[Path]], options: DataOptions) -> Dat
     classes = map_classes(spellings or ["0"], () if names else options.classes, str(path))
 
     def read(part: str) -> Split:
+        if path.is_dir():
+            _require_all_shards(parts[part])
         pictures = _spooled(parts[part], image)
         source = PictureFiles.checked([pictures[row] for row in rows[part]], options.bit_depth)
         return Split.whole(source, classes.labels(labels[part]), names or classes.names)
@@ -109,6 +105,21 @@ def _read(path: Path, parts: dict[str, list[Path]], options: DataOptions) -> Dat
     dataset = from_parts(path.resolve().name, labelled, read, options, [part for part in parts if part not in labelled])
     are_output_numbers = classes.numerals and (names or pa.types.is_primitive(schema.field(label).type))
     return dataset if are_output_numbers else classes.marked(dataset)
+
+
+def _require_all_shards(files: list[Path]) -> None:
+    """Shards are often sorted by class, so some of them are no fair sample of a set."""
+    sets: dict[tuple[Path, str, int], dict[int, Path]] = defaultdict(dict)
+    for file in files:
+        if shard := _SHARD.fullmatch(file.stem):
+            sets[file.parent, shard["stem"], int(shard["total"])][int(shard["number"])] = file
+    for (folder, _, total), found in sets.items():
+        if len(found) < total:
+            first = min(found.values())
+            raise InputError(
+                f"{folder} holds only {len(found)} of the {total} shards that {first.name} belongs to. Get the others, "
+                f"or use that one alone with --data {first}."
+            )
 
 
 def _columns(schema: pa.Schema, path: Path, options: DataOptions) -> tuple[str, str]:
@@ -147,12 +158,12 @@ def _column(file: Path, name: str) -> Any:
 
 
 def _spooled(files: list[Path], image: str) -> list[_Cell]:
-    spool, cells, start = _Spool(), [], 0
+    spool, cells, start = ScratchFile(), [], 0
     for file in files:
         for row, value in enumerate(_column(file, image)):
             if not (content := value["bytes"] if isinstance(value, dict) else value):
                 raise InputError(f"Row {row} of {file} holds no picture, at most its path. Save it with them embedded.")
             check_bytes(start + len(content), MAX_ARRAY_BYTES, str(file))
-            cells.append(_Cell(spool, start, spool.file.write(content), file, row))
+            cells.append(_Cell(spool, start, spool.write(content), file, row))
             start += len(content)
     return cells

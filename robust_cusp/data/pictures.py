@@ -27,6 +27,8 @@ _OTHER_BYTE = {
     f"{mode};16{order}": f"{mode};16{other}" for mode in ("RGB", "RGBA", "RGBX") for order, other in ("BL", "LB", "NB")
 }
 _KEPT_BYTES, _ENTRY_BYTES = 2**26, 200
+_BILEVEL = "1"
+"""The mode of files that say themselves that 1 is white."""
 
 
 class File(Protocol):
@@ -40,6 +42,8 @@ class PictureFiles:
     steps: Preprocessing = field(default_factory=Preprocessing)
     scale: PixelScale = field(default_factory=PixelScale)
     """For the files with more than 8 bits a channel."""
+    byte_scale: PixelScale = field(default_factory=PixelScale)
+    """For those with 8 bits, which may hold fewer."""
     owner: object = None
     """Whatever must stay alive for the files to exist."""
     _decoded: dict[int, np.ndarray] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -48,12 +52,15 @@ class PictureFiles:
     @classmethod
     def checked(cls, paths: Sequence[File], bit_depth: int | None = None) -> "PictureFiles":
         """Read every header now, so that a file that is too large or no picture stops the run at once."""
-        modes, deep = set(), []
+        modes, deep, of_bytes = set(), [], []
         for path in paths:
             with opened(path) as picture:
                 modes.add(picture.mode)
-                deep += [path] * _is_deep(picture)
-        files = cls(paths, 1 if modes <= GREY_MODES else 3)
+                if _is_deep(picture):
+                    deep.append(path)
+                elif picture.mode != _BILEVEL:
+                    of_bytes.append(path)
+        files = cls(paths, 1 if modes <= GREY_MODES else 3, byte_scale=_byte_scale(of_bytes, bit_depth))
         if not deep:
             return files
         return replace(files, scale=PixelScale.of(map(_deep_values, deep), f"files such as {deep[0]}", bit_depth))
@@ -88,6 +95,8 @@ class PictureFiles:
         with opened(path) as file:
             deep = _is_deep(file)
             picture = as_seen(Image.fromarray(self.scale.levels(_deep_values(path)).astype(np.uint8)) if deep else file)
+            if self.byte_scale != PixelScale() and not deep and file.mode != _BILEVEL:
+                picture = Image.fromarray(self.byte_scale.levels(np.asarray(picture)).astype(np.uint8))
         return replace(self.steps, channels=self.steps.channels or self.channels).apply(picture)
 
 
@@ -122,6 +131,19 @@ def _raw_mode(tile: Any) -> Any:
 
 def _is_deep(picture: Any) -> bool:
     return picture.mode in DEEP_MODES or any(str(_raw_mode(tile)) in _OTHER_BYTE for tile in picture.tile)
+
+
+def _byte_scale(paths: Sequence[File], bit_depth: int | None) -> PixelScale:
+    """White is 255, unless the user says that it is less, or no value is above 1. The first file usually shows that."""
+
+    def values() -> Iterator[np.ndarray]:
+        for path in paths:
+            with opened(path) as picture:
+                yield np.asarray(as_seen(picture))
+
+    if not paths or (bit_depth >= 8 if bit_depth else any(found.max() > 1 for found in values())):
+        return PixelScale()
+    return PixelScale.of(values(), f"files such as {paths[0]}", bit_depth)
 
 
 def _deep_values(path: File) -> np.ndarray:

@@ -123,7 +123,7 @@ class ProcessorSteps(Preprocessing):
             return False
         noise = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
         picture = Preprocessing(channels=self.channels).apply(Image.fromarray(noise))
-        return np.array_equal(self.fit(picture), picture)
+        return np.array_equal(np.asarray(self.fit(picture)), np.asarray(picture))
 
     def _fitted(self, picture: Image.Image) -> Image.Image:
         return self.fit(picture)

@@ -8,6 +8,7 @@ import zlib
 from pathlib import Path, PureWindowsPath
 
 from robust_cusp.data.limits import MAX_ARRAY_BYTES, check_bytes, check_image_count
+from robust_cusp.data.scratch import using_temporary_folder
 from robust_cusp.errors import InputError, first_line
 from robust_cusp.runtime.storage import open_zip
 
@@ -16,11 +17,12 @@ class Unpacked:
     """The folder lasts as long as this object."""
 
     def __init__(self, path: Path, encoding: str) -> None:
-        self.folder = Path(tempfile.mkdtemp(), path.name)
-        weakref.finalize(self, shutil.rmtree, self.folder.parent, ignore_errors=True)
-        self.folder.mkdir()
+        with using_temporary_folder():
+            self.folder = Path(tempfile.mkdtemp(), path.name)
+            weakref.finalize(self, shutil.rmtree, self.folder.parent, ignore_errors=True)
+            self.folder.mkdir()
         try:
-            with open_zip(path, metadata_encoding=encoding) as archive:
+            with using_temporary_folder(), open_zip(path, metadata_encoding=encoding) as archive:
                 self._extract(archive, path)
         except UnicodeDecodeError as error:
             raise InputError(

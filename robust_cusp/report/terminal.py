@@ -13,6 +13,7 @@ from rich.text import Text
 
 from robust_cusp.evaluation.records import Finding
 from robust_cusp.report.brief import Brief
+from robust_cusp.report.printable import printable
 from robust_cusp.report.tables import Table
 from robust_cusp.runtime.progress import Advance, Progress
 
@@ -28,8 +29,12 @@ def console(stderr: bool = False) -> Console:
     return made
 
 
+def _text(words: str, style: str = "") -> Text:
+    return Text(printable(words), style)
+
+
 def say(message: str) -> None:
-    console(stderr=True).print(message, soft_wrap=True)
+    console(stderr=True).print(printable(message), soft_wrap=True)
 
 
 @contextmanager
@@ -51,7 +56,7 @@ def progress_bars() -> Iterator[Progress]:
 
         def start(name: str, total: float) -> Advance:
             # A hair under the total, which a sum of fractions may otherwise never reach.
-            task = bars.add_task(name, total=total * (1 - 1e-9))
+            task = bars.add_task(printable(name), total=total * (1 - 1e-9))
             return lambda amount: bars.advance(task, amount)
 
         yield start
@@ -76,22 +81,22 @@ def show_table(table: Table) -> None:
     if table.rows:
         drawn = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
         for place, title in enumerate(table.header):
-            drawn.add_column(title, justify="left" if place < table.text_columns else "right", overflow="fold")
+            drawn.add_column(_text(title), justify="left" if place < table.text_columns else "right", overflow="fold")
         for row in table.rows:
-            drawn.add_row(*map(Text, row))
-        console().print(Text(f"\n{table.title}" * bool(table.title), "bold"), drawn, sep="\n")
+            drawn.add_row(*map(_text, row))
+        console().print(Text(f"\n{printable(table.title)}" * bool(table.title), "bold"), drawn, sep="\n")
 
 
 def show_findings(findings: Iterable[Finding]) -> None:
     drawn = RichTable.grid(padding=(0, 1))
     for finding in findings:
-        drawn.add_row(Text(*_MARKS[finding.severity]), Text(finding.message))
+        drawn.add_row(Text(*_MARKS[finding.severity]), _text(finding.message))
     console().print("", drawn, sep="\n")
 
 
 def show_brief(brief: Brief) -> None:
     overview, out = brief.overview, console()
-    out.print(Text(overview.heading, _TONES[overview.verdict]), " ".join(overview.sentences), sep="\n")
+    out.print(_text(overview.heading, _TONES[overview.verdict]), _text(" ".join(overview.sentences)), sep="\n")
     show_table(overview.table)
     show_findings(brief.findings)
     for table in brief.tables:
@@ -99,6 +104,6 @@ def show_brief(brief: Brief) -> None:
     if overview.steps:
         out.print(Text("\nWhat to do next", "bold"))
     for step in overview.steps:
-        out.print(step.text)
+        out.print(_text(step.text))
         if step.command:  # on one line, to be copied
-            out.print(f"  {step.command}", soft_wrap=True)
+            out.print(f"  {printable(step.command)}", soft_wrap=True)

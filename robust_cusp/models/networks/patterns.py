@@ -96,5 +96,6 @@ def _from_folder(folder: Path, class_names: Sequence[str], size: tuple[int, int]
         if path is None:
             raise InputError(f"{folder} has no picture for the class {name!r}. Add one named {label}.png.")
         paths.append(path)
-    pictures = PictureFiles(paths, PictureFiles.checked(paths).channels, Preprocessing(resize=size))
+    channels = PictureFiles.checked(paths, bit_depth=16).channels  # any depth is let through, since no option sets it
+    pictures = PictureFiles(paths, channels, Preprocessing(resize=size))
     return pictures.read(np.arange(len(paths)))
