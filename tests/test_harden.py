@@ -64,7 +64,8 @@ def brittle(tmp_path):
         images = (np.random.default_rng(seed).integers(0, 120, (count, 12, 12)) + bars[labels]).astype(np.uint8)
         images[:, 11, 8:] = 0
         np.savez(tmp_path / f"cifar10-{part}.npz", x=images + marks[labels], y=labels)
-    state = {"1.weight": torch.from_numpy(marks).flatten(1) * 0.05, "1.bias": torch.zeros(4)}
+    # The same small weight for every class changes no prediction. Exact zeros would make it a pruned model.
+    state = {"1.weight": torch.from_numpy(marks).flatten(1) * 0.05 + 1e-6, "1.bias": torch.zeros(4)}
     torch.save(state, tmp_path / "net.pt")
     (tmp_path / "net.py").write_text(NET)
     return state

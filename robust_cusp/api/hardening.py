@@ -15,6 +15,7 @@ from robust_cusp.api.runs import publish, started
 from robust_cusp.config.options import Options
 from robust_cusp.config.requests import base_recipe, hardening_settings
 from robust_cusp.data.partition import FEWEST_IMAGES, HELD_OUT_PARTS, Partition, partition
+from robust_cusp.data.scratch import using_temporary_folder
 from robust_cusp.data.split import Dataset
 from robust_cusp.data.trained_images import TrainedImages, thumbnail_hashes
 from robust_cusp.errors import InputError
@@ -34,6 +35,7 @@ from robust_cusp.runtime.devices import private_randomness, true_float32
 from robust_cusp.threats.registry import THREATS
 from robust_cusp.training.adversarial import Adversary
 from robust_cusp.training.fine_tuning import VALIDATION_IMAGES, fine_tune, suited_rate
+from robust_cusp.training.pruning import pruned_entries
 
 
 def run_hardening(options: Options, command: str) -> tuple[Sweep | None, Path | None]:
@@ -56,7 +58,8 @@ def run_hardening(options: Options, command: str) -> tuple[Sweep | None, Path | 
         np.save(hashes := io.BytesIO(), np.asarray(trained_on.hashes))
         files = {WEIGHTS: hardened_weights(original, state, trained_on), TRAINED_IMAGES: hashes.getvalue()}
         record.weights = str((run.folder.path if run.folder else Path()) / WEIGHTS)
-        after = replace(before, loaded=_reloaded(options, files[WEIGHTS], record.weights))
+        hardened = _reloaded(options, files[WEIGHTS], record.weights)
+        after = replace(before, loaded=replace(hardened, notes=(*hardened.notes, *_pruning_notes(original))))
         # The set-up has been checked, so accuracy is now a result, however low.
         sweep = Evaluation([before, after], replace(settings, min_clean_accuracy=0.0), run.runtime).run()
         if run.folder is None:
@@ -141,9 +144,14 @@ def _trained_images(dataset: Dataset, data: Partition, original: LoadedModel) ->
     return TrainedImages.of(np.unique(np.concatenate(hashes)))
 
 
+def _pruning_notes(original: LoadedModel) -> list[str]:
+    count = sum(int(is_zero.sum()) for _, is_zero in pruned_entries(original.module))
+    return [f"The {count:,} weight(s) that were exactly zero count as pruned, and stayed zero."] if count else []
+
+
 def _reloaded(options: Options, weights: bytes, final_path: str) -> LoadedModel:
     """As the user will load it, so that the figures are those of the file."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with using_temporary_folder(), tempfile.TemporaryDirectory() as scratch:
         (file := Path(scratch, WEIGHTS)).write_bytes(weights)
         changes: dict[str, Any] = {"weights": (str(file),), "weights_key": None, "name": ("after",)}
         (loaded,) = candidates.load_models(options.model_copy(update=changes))

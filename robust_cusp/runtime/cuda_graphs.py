@@ -17,7 +17,7 @@ class Graphed:
     """Runs `step` once for each shape of its arguments, then captures it, and from then on replays its kernels.
 
     The arguments are tensors, None, or numbers, which `step` gets as tensors. It must work in place, keep nothing
-    that it allocates after its first run, and never wait for the device.
+    that it allocates after its first run, even if it fails, and never wait for the device.
     """
 
     def __init__(self, step: Callable[..., None], device: torch.device) -> None:

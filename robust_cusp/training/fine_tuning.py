@@ -15,7 +15,6 @@ from robust_cusp.errors import InputError, first_line
 from robust_cusp.models.model import Model
 from robust_cusp.models.networks.recipe import Recipe
 from robust_cusp.models.networks.saving import storable_state
-from robust_cusp.models.views.as_network import AsNetwork
 from robust_cusp.models.views.view import View
 from robust_cusp.runtime.context import Runtime
 from robust_cusp.runtime.devices import is_device_fault, private_randomness
@@ -23,10 +22,13 @@ from robust_cusp.threats.registry import THREATS
 from robust_cusp.training.adversarial import Adversary
 from robust_cusp.training.batches import ResidentData
 from robust_cusp.training.loop import Trainer
+from robust_cusp.training.modes import InEitherMode
+from robust_cusp.training.pruning import keep_pruned
 from robust_cusp.training.resuming import remaining_epochs
 
 VALIDATION_IMAGES, VALIDATION_STEPS = 1000, 10
 _SMALL_MODEL = 500_000
+_INSPECTED_IMAGES = 8
 _CHECKPOINT = "training-state"
 
 
@@ -56,14 +58,17 @@ def fine_tune(
     adversary: Adversary,
     runtime: Runtime,
 ) -> FineTuned:
-    """`module` is the user's own part of the `model`. All its weights learn, also those that it had frozen."""
+    """`module` is the user's own part of the `model`. All its weights learn, also those that it had frozen, but not
+    those that are pruned."""
     storable_state(module)  # what cannot be saved is refused now
     for weight in module.parameters():
         weight.requires_grad_(weight.is_floating_point())
+    keep_pruned(module)
     kept: dict[str, Any] = {"best": {}, "validated": []}
     load, store = partial(runtime.journal.load, _CHECKPOINT), partial(runtime.journal.store, _CHECKPOINT)
     try:
-        trainer = Trainer(AsNetwork(model), ResidentData(train, model.device), recipe, runtime.group, adversary)
+        network = InEitherMode(model, torch.from_numpy(train[:_INSPECTED_IMAGES].images()).to(model.device))
+        trainer = Trainer(network, ResidentData(train, model.device), recipe, runtime.group, adversary)
         for _ in remaining_epochs(trainer, kept, load, store, runtime.progress, "Hardening"):
             if runtime.group.is_main:
                 accuracies = _validated(model, validation.stratified(VALIDATION_IMAGES, recipe.seed), recipe)

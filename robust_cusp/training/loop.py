@@ -127,14 +127,16 @@ class Trainer:
             raise InputError(f"Training diverged in epoch {self.epochs_done}. Lower --learning-rate.")
 
     def _step(self, images: Tensor, labels: Tensor, progress: float, rate: float, regulariser: float | None) -> None:
-        self._take_gradients(images, labels, progress, regulariser)
-        nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM, foreach=self.device.type != "mps")
-        for optimiser in self.optimisers:
-            for group in optimiser.param_groups:
-                group["lr"] = rate * (_MUON_RATE if isinstance(optimiser, Muon) else 1)
-                group["capturable"] = is_capturing()
-            optimiser.step()
-        self.network.zero_grad()
+        try:
+            self._take_gradients(images, labels, progress, regulariser)
+            nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM, foreach=self.device.type != "mps")
+            for optimiser in self.optimisers:
+                for group in optimiser.param_groups:
+                    group["lr"] = rate * (_MUON_RATE if isinstance(optimiser, Muon) else 1)
+                    group["capturable"] = is_capturing()
+                optimiser.step()
+        finally:  # a capture that runs out of memory is followed by a plain step, which would add to its gradients
+            self.network.zero_grad()
 
     def _scale(self, progress: float) -> float:
         """A network that pools its last maps learns the coarse shapes from smaller images, in less time. That takes
