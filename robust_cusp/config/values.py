@@ -1,6 +1,7 @@
 """Option values, from the command line, a TOML file or Python. A parser's ValueError names the form it expects."""
 
 import codecs
+import math
 import os
 import re
 from collections import Counter
@@ -25,6 +26,7 @@ _SAMPLE_COLUMNS = (
     "broken_by", "queries", "seed", "source_file", "target",
 )  # fmt: skip
 _MAX_CLASSES_BYTES, _MOST_THREATS = 2**24, 50
+_CHANNELS_FORM = "one number, or one for each channel, such as 0.49,0.48,0.45"
 
 
 def whole(least: int, most: int) -> Parser:
@@ -128,7 +130,13 @@ def channels_of_each(value: Any) -> tuple[tuple[float, ...], ...]:
     if hasattr(value, "flatten"):
         value = value.flatten().tolist()
     if isinstance(value, list | tuple) and not any(isinstance(item, str | list | tuple) for item in value):
-        return (tuple(map(float, value)),)
+        try:
+            numbers = tuple(map(float, value))
+        except (TypeError, OverflowError):
+            raise ValueError(_CHANNELS_FORM) from None
+        if not all(map(math.isfinite, numbers)):
+            raise ValueError(_CHANNELS_FORM)
+        return (numbers,)
     return repeated(_channel_values)(value)
 
 
@@ -139,7 +147,7 @@ def _channel_values(value: Any) -> tuple[float, ...]:
     try:
         return tuple(parse_number(part) for part in re.split(r"[,\s]+", str(value).strip(" ()[],")))
     except ValueError:
-        raise ValueError("one number, or one for each channel, such as 0.49,0.48,0.45") from None
+        raise ValueError(_CHANNELS_FORM) from None
 
 
 def size(value: Any) -> int | tuple[int, int] | None:
@@ -218,15 +226,16 @@ def function_name(function: Any) -> str:
 def class_names(value: Any, encoding: str = "utf-8-sig") -> tuple[str, ...]:
     """A comma list, or a file."""
     names = items(list(value) if isinstance(value, Iterable) and not isinstance(value, str) else value)
+    # Typed twice, a name is a slip. But a published list may repeat one, as ImageNet's does with crane.
+    for name in (name for name, count in Counter(names).items() if count > 1 and isinstance(value, str)):
+        raise InputError(f"--classes lists {name!r} twice. Give each of the model's outputs a name of its own.")
     if len(names) == 1:
         if not (path := Path(names[0]).expanduser()).is_file() or path.stat().st_size > _MAX_CLASSES_BYTES:
             raise InputError(
                 f"--classes {names[0]} is no file of up to 16 MiB. Give a comma list, or a file with one name a line."
             )
         names = listed_classes(read_text(path, encoding), path)
-    for name in (name for name, count in Counter(names).items() if count > 1):
-        raise InputError(f"--classes lists {name!r} twice. Give each of the model's outputs a name of its own.")
-    if len(names) < 2:
+    if len(set(names)) < 2:
         raise ValueError("two or more different names, one for each of the model's outputs")
     return tuple(names)
 
