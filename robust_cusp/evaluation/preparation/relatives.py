@@ -28,15 +28,7 @@ def relatives_of(
     images = first_images(some, model.device, _TRIED_IMAGES)
     labels = torch.from_numpy(some.labels[: len(images)]).to(model.device)
     if loaded.twin and model.access == "weights":
-        try:
-            yield loaded.twin[0], _ready(replace(loaded, forward=loaded.twin[1]), model, images, loans)
-        except Exception as error:
-            if is_device_fault(error):
-                raise
-            raise InputError(
-                f"The copy of {loaded.name!r} in torch fails ({first_line(error)}), so it gives no gradients. "
-                "Attack it with --access scores, and its original as --surrogate if you have that."
-            ) from error
+        yield loaded.twin[0], _ready(replace(loaded, forward=loaded.twin[1]), model, images, loans)
     for surrogate in surrogates:
         yield "surrogate", _best_form(surrogate, loaded, model, images, labels, len(split.class_names), loans)
 
@@ -50,6 +42,19 @@ def _ready(
     loans.enter_context(borrowed(loaded.module))
     model = replace(Model.of(forward, beside.device), labels=beside.labels).with_output(loaded.output, images[:2])
     return reading_logits(model, images[:8], loaded.name)[0]
+
+
+class _NoGradients(InputError):
+    pass
+
+
+def _in_torch(surrogate: LoadedModel, images: Tensor, labels: Tensor) -> LoadedModel:
+    if surrogate.settle is None:
+        return surrogate
+    surrogate = surrogate.settle(surrogate, images.cpu(), labels.cpu())
+    if surrogate.twin is None:
+        raise _NoGradients(f"The surrogate {surrogate.name!r} has no gradients. {surrogate.notes[-1]}")
+    return replace(surrogate, forward=surrogate.twin[1])
 
 
 def _best_form(
@@ -67,13 +72,10 @@ def _best_form(
     )
     size = surrogate.preprocessing.crop
     try:
-        ready = [
-            _ready(replace(form, forward=form.twin[1]) if form.twin else form, model, images, loans, size)
-            for form in forms
-        ]
+        ready = [_ready(_in_torch(form, images, labels), model, images, loans, size) for form in forms]
         logits = [torch.cat(one.judged(images, lambda output: output.logits)) for one in ready]
     except Exception as error:
-        if is_device_fault(error):
+        if is_device_fault(error) or isinstance(error, _NoGradients):
             raise
         raise InputError(
             f"The surrogate {surrogate.name!r} cannot take images of shape {tuple(images.shape[1:])} "

@@ -19,7 +19,6 @@ from robust_cusp.models.loading.hardened import with_history
 from robust_cusp.models.loading.hubs import load_from_hub
 from robust_cusp.models.loading.hugging_face import load_hugging_face
 from robust_cusp.models.loading.loaded import LoadedModel
-from robust_cusp.models.loading.onnx_files import load_onnx
 from robust_cusp.models.loading.user_code import import_function
 from robust_cusp.models.loading.weights import Weights, load_weights, read_weights, weights_note
 from robust_cusp.models.networks.network import Network
@@ -73,6 +72,16 @@ def _program(load: Callable[[Path, bool], nn.Module], source: Source) -> LoadedM
 def _from_hub(source: Source) -> LoadedModel:
     hub, _, name = source.spec.partition(":")
     return _with_weights(*load_from_hub(hub, name, source.weights))
+
+
+def _from_onnx(source: Source) -> LoadedModel:
+    try:
+        from robust_cusp.models.loading.onnx.files import load_onnx
+    except ImportError as error:
+        raise InputError(
+            f"{source.spec} needs the onnx extra. Install it with: pip install onnx onnxruntime"
+        ) from error
+    return load_onnx(source.path)
 
 
 def _built(source: Source) -> LoadedModel:
@@ -134,7 +143,7 @@ FORMATS = [
     Format(
         "an .onnx file",
         lambda source: source.path.suffix.lower() == ".onnx" and source.path.is_file(),
-        lambda source: load_onnx(source.path),
+        _from_onnx,
     ),
     Format(
         "TorchScript",

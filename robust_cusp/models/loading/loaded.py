@@ -1,10 +1,11 @@
 """A model as a loader gives it, before any check."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from robust_cusp.data.preprocessing import Preprocessing
 from robust_cusp.data.trained_images import TrainedImages
@@ -42,6 +43,8 @@ class LoadedModel:
     """Of its weights, if it is no module."""
     twin: tuple[str, nn.Module] | None = None
     """For one that runs outside torch: how a module differs from it, and that module."""
+    settle: Callable[["LoadedModel", Tensor, Tensor], "LoadedModel"] | None = None
+    """Finishes loading it, from some of the user's images and their labels."""
 
     def __post_init__(self) -> None:
         if bool(self.mean) != bool(self.std):
