@@ -104,7 +104,9 @@ def test_each_family_has_its_gradients_however_the_file_was_converted(family, op
     errors = {path: 1e-3, optimised(path): 1e-3, optimised(path, "ALL"): 1e-3, in_float16(path): 0.1}
     # Rounded weights make it another network, but one that is much alike.
     calibration = torch.cat([images, images.round()])  # wider than the images, so that nothing saturates on them
-    errors |= {quantised(path, calibration, form): 0.6 for form in ("QDQ", "QOperator", "dynamic")}
+    errors |= {quantised(path, calibration, form): 0.6 for form in ("QDQ", "QOperator")}
+    if options["opset_version"] < 23:  # from the Attention operator, onnxruntime makes a file that it cannot run
+        errors[quantised(path, calibration, "dynamic")] = 0.6
     for file, allowed in errors.items():
         copy = copy_of(file, images)
         assert gradient_error(copy, model, images) < allowed and copy.takes_any_batch, file
