@@ -28,7 +28,15 @@ def relatives_of(
     images = first_images(some, model.device, _TRIED_IMAGES)
     labels = torch.from_numpy(some.labels[: len(images)]).to(model.device)
     if loaded.twin and model.access == "weights":
-        yield loaded.twin[0], _ready(replace(loaded, forward=loaded.twin[1]), model, images, loans)
+        try:
+            yield loaded.twin[0], _ready(replace(loaded, forward=loaded.twin[1]), model, images, loans)
+        except Exception as error:
+            if is_device_fault(error):
+                raise
+            raise InputError(
+                f"The copy of {loaded.name!r} in torch fails ({first_line(error)}), so it gives no gradients. "
+                "Attack it with --access scores, and its original as --surrogate if you have that."
+            ) from error
     for surrogate in surrogates:
         yield "surrogate", _best_form(surrogate, loaded, model, images, labels, len(split.class_names), loans)
 
@@ -49,12 +57,11 @@ class _NoGradients(InputError):
 
 
 def _in_torch(surrogate: LoadedModel, images: Tensor, labels: Tensor) -> LoadedModel:
-    if surrogate.settle is None:
-        return surrogate
-    surrogate = surrogate.settle(surrogate, images.cpu(), labels.cpu())
-    if surrogate.twin is None:
+    if surrogate.settle:
+        surrogate = surrogate.settle(surrogate, images.cpu(), labels.cpu())
+    if surrogate.access != "weights":
         raise _NoGradients(f"The surrogate {surrogate.name!r} has no gradients. {surrogate.notes[-1]}")
-    return replace(surrogate, forward=surrogate.twin[1])
+    return replace(surrogate, forward=surrogate.twin[1]) if surrogate.twin else surrogate
 
 
 def _best_form(
