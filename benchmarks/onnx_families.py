@@ -68,7 +68,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             for title, model in (("The module", network), *files(network, train[0][:100], folder)):
                 started = time.process_time()
-                result = robust_cusp.sweep(model, test, EPS, attacks="worst-case", device="cpu", min_clean_accuracy=0)
+                result = robust_cusp.sweep(
+                    model, test, EPS, attacks="worst-case", effort="quick", device="cpu", min_clean_accuracy=0
+                )
                 clean, left = (round(share * IMAGES) for share in result.summary["accuracy"])
                 if not result.record["passes"]["backward"]:
                     raise RuntimeError(f"{family}, {title}, has no gradients: {result.record['models'][0]['notes']}")
