@@ -32,6 +32,7 @@ class Tally:
     forward: int = 0
     backward: int = 0
     non_finite_images: int = 0
+    faulty_projections: int = 0
     zero_gradients: Any = 0
     non_finite_gradients: Any = 0
     non_finite_outputs: Any = 0
