@@ -45,14 +45,23 @@ class Judge:
         return judgement
 
     def brought_inside(self, images: Tensor, region: Region) -> Tensor:
-        """A point outside the region is projected into it. An image with a NaN in it is no attack."""
-        images = images.detach().float()
-        if not (outside := ~region.contains(images)).any():
+        """A point outside the region is projected into it. An image with a NaN in it is no attack.
+
+        A user's threat may project wrongly. Its attacks have then searched the wrong place, so that is counted.
+        """
+        images, tally = images.detach().float(), self.model.tally
+        if not (outside := ~_allowed(images, region)).any():
             return images
         finite = images.isfinite().flatten(1).all(dim=1)
-        self.model.tally.non_finite_images += int((~finite).sum())
-        inside = region.project(images.where(per_image(finite), region.centre))
-        return torch.where(per_image(outside), inside, images)
+        tally.non_finite_images += int((~finite).sum())
+        projected = region.project(images.where(per_image(finite), region.centre))
+        if (outside & ~region.contains(projected)).any():  # the rounding of very many values can add up
+            projected = projected.where(per_image(region.contains(projected)), projected.nextafter(region.centre))
+        if (faulty := outside & ~_allowed(projected, region)).any():
+            tally.faulty_projections += int(faulty.sum())
+            projected = region.within_mask(projected)
+            projected = projected.where(per_image(region.contains(projected)), region.centre)
+        return torch.where(per_image(outside), projected, images)
 
     def read(self, images: Tensor, labels: Tensor) -> Judgement:
         """Images as they are. One for which the model has no answer is not right."""
@@ -67,3 +76,10 @@ class Judge:
         return Judgement(
             images, prediction, is_reached(prediction, labels), dict(zip(self.scores, scores, strict=True))
         )
+
+
+def _allowed(images: Tensor, region: Region) -> Tensor:
+    """Also where a threat has a `contains` of its own that forgets the mask."""
+    if region.mask is None:
+        return region.contains(images)
+    return region.contains(images) & (region.within_mask(images) == images).flatten(1).all(dim=1)
