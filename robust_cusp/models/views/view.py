@@ -60,7 +60,8 @@ class View:
         images = images if self.model.takes_gradients or self.repair else images.detach()
         if self.inside_box and images.requires_grad:
             images = images + (images.clamp(_INSET, 1 - _INSET) - images).detach()
-        run = partial(self.repair, self.model) if self.repair else partial(self.model, forward=self.fast_copy)
+        repair = replace(self.repair, softness=self.softness) if self.repair and self.softness else self.repair
+        run = partial(repair, self.model) if repair else partial(self.model, forward=self.fast_copy)
         softened = SoftRelus(self.softness) if self.softness and images.requires_grad else nullcontext()
         with softened, self.backward.recording():
             return (

@@ -8,15 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from robust_cusp.models.views.repairs.placement import best_placement, placed
+
 _MOST_COLOURS = 4
 _AS_GOOD, _NEGLIGIBLE = 0.01, 1e-6
 _KERNEL, _CLEARLY_LESS, _MOST_FITTED_VALUES = 5, 0.8, 200_000
-
-
-Window = tuple[float, float]
-"""The share of a picture's width and height that is shown, about its centre; negative where it is flipped."""
-_WHOLE, _FLIPS = (1.0, 1.0), ((-1.0, 1.0), (1.0, -1.0), (-1.0, -1.0))
-_ZOOMS = [share / 64 for share in range(40, 82)]
 
 
 @dataclass(frozen=True)
@@ -24,7 +20,8 @@ class Bridge:
     source: int
     """Which of the earlier values it starts from."""
     channels_last: bool
-    window: Window
+    placement: Tensor | None
+    """Where in its source a picture is taken from; None if it shows the whole as it is."""
     kernels: Tensor
     """Between pictures, from nearby colours to each colour; otherwise a single factor."""
     offsets: Tensor
@@ -32,8 +29,8 @@ class Bridge:
     """The share of the target's variance."""
 
     def __call__(self, sources: Sequence[Tensor], target: Tensor) -> Tensor:
-        target = target.movedim(-1, 1) if self.channels_last else target
-        maps = _padded(_as_maps(sources[self.source], target, self.window), self.kernels.shape[-1])
+        target = _laid_out(target, self.channels_last)
+        maps = _padded(_as_maps(sources[self.source], target, self.placement), self.kernels.shape[-1])
         made = functional.conv2d(maps, self.kernels, self.offsets).reshape(target.shape)
         return made.movedim(1, -1) if self.channels_last else made
 
@@ -47,17 +44,37 @@ def best_bridge(sources: Sequence[Tensor], target: Tensor, most_unexplained: flo
     least = min(bridge.unexplained for bridge in bridges)
     best = next(bridge for bridge in bridges if bridge.unexplained <= least + _AS_GOOD)
 
-    def improved(windows: Sequence[Window], side: int = 1) -> Bridge:
-        others = (_fitted(sources, best.source, target, best.channels_last, window, side) for window in windows)
-        clearly = [bridge for bridge in others if bridge and bridge.unexplained < _CLEARLY_LESS * best.unexplained]
-        return min(clearly, key=lambda bridge: bridge.unexplained, default=best)
-
-    if best.unexplained > _AS_GOOD and is_picture(sources[best.source]):
-        best = improved(_FLIPS)
-        best = improved([(zoom * best.window[0], zoom * best.window[1]) for zoom in _ZOOMS])
-    if best.unexplained > _NEGLIGIBLE and is_picture(sources[best.source]):  # filters and codecs mix neighbours
-        best = improved([best.window], _KERNEL)
+    between_pictures = [
+        bridge
+        for bridge in (best, *bridges)
+        if is_picture(sources[bridge.source]) and is_picture(_laid_out(target, bridge.channels_last))
+    ]
+    if best.unexplained > _NEGLIGIBLE and between_pictures:
+        best = _better(best, _with_filter(between_pictures[0], sources, target))
     return best if best.unexplained < most_unexplained else None
+
+
+def _with_filter(bridge: Bridge, sources: Sequence[Tensor], target: Tensor) -> Bridge:
+    """Filters and codecs mix neighbours, and crops and turns move them. Each is fitted only if it explains more."""
+
+    def filtered(placement: Tensor | None) -> Bridge:
+        plain, wide = (
+            _fitted(sources, bridge.source, target, bridge.channels_last, placement, side) for side in (1, _KERNEL)
+        )
+        return _better(plain or bridge, wide)
+
+    in_place = filtered(None)
+    if bridge.unexplained <= _AS_GOOD or in_place.unexplained <= _NEGLIGIBLE:
+        return in_place
+    return _better(in_place, filtered(best_placement(sources[bridge.source], _laid_out(target, bridge.channels_last))))
+
+
+def _better(simple: Bridge, other: Bridge | None) -> Bridge:
+    return other if other and other.unexplained < _CLEARLY_LESS * simple.unexplained else simple
+
+
+def _laid_out(target: Tensor, channels_last: bool) -> Tensor:
+    return target.movedim(-1, 1) if channels_last else target
 
 
 def is_picture(values: Tensor) -> bool:
@@ -65,14 +82,19 @@ def is_picture(values: Tensor) -> bool:
 
 
 def _fitted(
-    sources: Sequence[Tensor], number: int, target: Tensor, channels_last: bool, window: Window = _WHOLE, side: int = 1
+    sources: Sequence[Tensor],
+    number: int,
+    target: Tensor,
+    channels_last: bool,
+    placement: Tensor | None = None,
+    side: int = 1,
 ) -> Bridge | None:
-    source, target = sources[number].detach(), target.movedim(-1, 1) if channels_last else target
+    source, target = sources[number].detach(), _laid_out(target, channels_last)
     pictures = is_picture(source) and is_picture(target)
-    fits = pictures or (source.numel() == target.numel() and (window, side) == (_WHOLE, 1))
+    fits = pictures or (source.numel() == target.numel() and placement is None and side == 1)
     if not (fits and source.isfinite().all() and target.isfinite().all()):
         return None
-    maps, stride = _as_maps(source, target, window), math.ceil(math.sqrt(target.numel() / _MOST_FITTED_VALUES)) | 1
+    maps, stride = _as_maps(source, target, placement), math.ceil(math.sqrt(target.numel() / _MOST_FITTED_VALUES)) | 1
     wanted = target if pictures else target.reshape(maps.shape)
     given, wanted = (
         functional.unfold(_padded(values, size), size, stride=stride).mT.flatten(0, 1).cpu().double()
@@ -85,18 +107,16 @@ def _fitted(
     if not math.isfinite(unexplained):
         return None
     return Bridge(
-        number, channels_last, window, weights[:-1].T.unflatten(1, (-1, side, side)), weights[-1], unexplained
+        number, channels_last, placement, weights[:-1].T.unflatten(1, (-1, side, side)), weights[-1], unexplained
     )
 
 
-def _as_maps(source: Tensor, target: Tensor, window: Window) -> Tensor:
+def _as_maps(source: Tensor, target: Tensor, placement: Tensor | None) -> Tensor:
     source = source.to(target.device)
     if not (is_picture(source) and is_picture(target)):
         return source.reshape(len(target), 1, 1, -1)
-    if window != _WHOLE:
-        zoom = torch.tensor([[window[0], 0, 0], [0, window[1], 0]], device=source.device).expand(len(source), -1, -1)
-        grid = functional.affine_grid(zoom, [*source.shape[:2], *target.shape[2:]], align_corners=False)
-        return functional.grid_sample(source, grid, align_corners=False)
+    if placement is not None:
+        return placed(source, placement, target.shape[2:])
     same = source.shape[2:] == target.shape[2:]
     return source if same else functional.interpolate(source, target.shape[2:], mode="bilinear", antialias=True)
 

@@ -23,6 +23,8 @@ CAUSES = {
 }
 STEPS = ("rounding", "quantised", "threshold")
 BRIDGES = ("foreign", "opaque", "purified")
+GUESSES = ("purified", "surrogate")
+"""Nothing in the pass shows that these are needed, and on a sound network they can win a race by chance."""
 
 
 class Cause(NamedTuple):

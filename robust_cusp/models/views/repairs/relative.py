@@ -23,7 +23,9 @@ class Relative(Repair):
     def guided(self, model: Model, images: Tensor, located: bool = False) -> tuple[Output, frozenset[Cause]]:
         with torch.no_grad():
             output = model(images.detach())
-        view = replace(self.view, temperature=1.0)
+        view = replace(
+            self.view, temperature=1.0, repair=self.view.repair and replace(self.view.repair, softness=self.softness)
+        )
         climbed = (view.as_differentiated() if self.smooth else view)(images).ranking
         for name, count in view.model.tally.take().items():
             setattr(model.tally, name, getattr(model.tally, name) + count)

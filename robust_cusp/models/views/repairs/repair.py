@@ -22,6 +22,8 @@ class Repair(ABC):
     """The class that the real model predicts is put in the lead, so that attacks stop when that model is wrong."""
     singly: bool = False
     """It must see each image on its own, since the model works on one at a time."""
+    softness: float = 0.0
+    """The view's, which falls during an annealed attack."""
 
     @abstractmethod
     def guided(self, model: Model, images: Tensor, located: bool = False) -> tuple[Output, frozenset[Cause]]:

@@ -29,6 +29,8 @@ class Mends:
     ripples: bool = False
     thresholds: bool = False
     bypass: bool = False
+    width: float = stand_ins.WIDTHS[0]
+    """Of the smooth steps that stand in for thresholds."""
     fitted: dict[Any, Any] = field(default_factory=dict, compare=False)
     """What the first pass settled."""
 
@@ -44,9 +46,10 @@ def straight_through(real: Tensor, stand_in: Tensor) -> Tensor:
 
 
 class Replay:
-    def __init__(self, tape: Tape, inputs: Sequence[Tensor], mends: Mends, smooth: bool) -> None:
+    def __init__(self, tape: Tape, inputs: Sequence[Tensor], mends: Mends, smooth: bool, softness: float = 0.0) -> None:
         """The first input is the images. With `smooth`, stand-ins give the values too, and not only the gradient."""
         self.tape, self.images, self.mends, self.smooth = tape, inputs[0], mends, smooth
+        self.width = stand_ins.annealed_width(mends.width, softness)
         self.shadows: dict[Key, Shadow] = {key_of(tensor): Shadow(tensor) for tensor in inputs}
         self.lost: dict[int, Cause] = {}
         self.done, self.visits = 0, Counter[Any]()
@@ -74,7 +77,10 @@ class Replay:
         alike = [
             one for one in earlier if one.tensor.shape[:1] == tensor.shape[:1] and one.tensor.numel() == tensor.numel()
         ]
-        return self._bridged(value, [*alike[:_MOST_SOURCES], earlier[-1]], self.lost[value.storage], _WHERE_LOST)
+        # A crop has another size, and the last value before it may have its colours last.
+        pictures = [one for one in earlier if is_picture(one.tensor) and len(one.tensor) == len(tensor)]
+        sources = [*alike[:_MOST_SOURCES], earlier[-1], *pictures[:1]]
+        return self._bridged(value, sources, self.lost[value.storage], _WHERE_LOST)
 
     def _remember(self, work: Callable[[], Any], *what: Any) -> Any:
         self.visits[what] += 1
@@ -172,7 +178,10 @@ class Replay:
             return "", None
         if self.mends.ripples and (smooth := stand_ins.for_ripple(step, first, remember)) is not None:
             return "ripple", smooth
-        if self.mends.thresholds and (smooth := stand_ins.for_threshold(step, remember, *arguments)) is not None:
+        if (
+            self.mends.thresholds
+            and (smooth := stand_ins.for_threshold(step, remember, self.width, *arguments)) is not None
+        ):
             return "threshold", smooth
         if step.name in ("to", "to_copy") and step.results[0].tensor.dtype in (torch.float16, torch.bfloat16):
             return "precision", first.clone()

@@ -12,6 +12,7 @@ from robust_cusp.models.views.repairs.causes import Cause
 from robust_cusp.models.views.repairs.readout import feature_step, fitted_readout
 from robust_cusp.models.views.repairs.repair import Repair
 from robust_cusp.models.views.repairs.replay import Mends, Replay, Shadow, straight_through
+from robust_cusp.models.views.repairs.stand_ins import WIDTHS
 from robust_cusp.models.views.repairs.tape import Tape, key_of, recorded
 from robust_cusp.models.views.repairs.taps import Heads, Neighbours, Tap, width
 
@@ -34,7 +35,7 @@ class Replayed(Repair):
         model.tally.forward += len(images)
         with torch.enable_grad():
             root = images if needs_gradient else images.detach().requires_grad_()
-            replay = Replay(tape, [root], self.mends, self.smooth)
+            replay = Replay(tape, [root], self.mends, self.smooth, self.softness)
             climbed, causes = (
                 self._tapped(tape, output, replay) or replay.final(output.ranking) or Shadow(output.ranking)
             )
@@ -93,7 +94,7 @@ def replayed_repairs(model: Model, images: Tensor) -> list[Repair]:
         Replayed(tap, Mends(ripples=True), smooth=True),
         Replayed(Heads(slice(1)), Mends(ripples=True)),
         Replayed(Heads(slice(-1, None)), Mends(ripples=True)),
-        Replayed(tap, Mends(ripples=True, thresholds=True)),
+        *(Replayed(tap, Mends(ripples=True, thresholds=True, width=share)) for share in WIDTHS),
         Replayed(tap, Mends(ripples=True, bypass=True)),
         Replayed(tap, Mends(ripples=True, bypass=True), smooth=True),
     ]

@@ -14,8 +14,17 @@ Remember = Callable[[Callable[[], Any]], Any]
 
 _OFFSETS = {"round": 0.0, "floor": -0.5, "trunc": -0.5, "ceil": 0.5}
 _COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
-_SOFT_WIDTH = 0.25
+WIDTHS = (0.25, 0.06, 0.015)
+"""Of a smooth step, as shares of the mean distance from its threshold. A wide one sees units that are far from
+switching, and a narrow one is not misled by those that no allowed change can switch."""
+_USUAL_SOFTNESS = 0.06
+"""An annealed attack widens the step while its softness is above this, and narrows it below."""
+_SIGNS = 3
 _STEEP = 10.0
+
+
+def annealed_width(width: float, softness: float) -> float:
+    return width * math.sqrt(softness / _USUAL_SOFTNESS) if softness else width
 
 
 def for_rounding(step: Step, values: Tensor, *others: Any) -> Tensor | None:
@@ -36,12 +45,13 @@ def for_ripple(step: Step, values: Tensor, remember: Remember) -> Tensor | None:
     return 0 * values if is_fast else None
 
 
-def for_threshold(step: Step, remember: Remember, first: Any, *others: Any) -> Tensor | None:
+def for_threshold(step: Step, remember: Remember, width: float, first: Any, *others: Any) -> Tensor | None:
     """Masks come as floats here, so those that were softened stay so."""
     name = step.name
 
     def scaled(values: Tensor) -> Tensor:
-        return values / remember(lambda: _SOFT_WIDTH * float(values.detach().abs().mean().clamp_min(1e-12)))
+        typical, narrowest = remember(lambda: _distances(values.detach()))
+        return values / max(width * typical, narrowest)
 
     if name in _COMPARISONS:
         return scaled(_COMPARISONS[name] * (first - others[0])).sigmoid()
@@ -64,3 +74,13 @@ def for_threshold(step: Step, remember: Remember, first: Any, *others: Any) -> T
         places = torch.arange(first.shape[axis], device=first.device).expand_as(first.movedim(axis, -1))
         return first + mark * (-(places.movedim(-1, axis) - index).square() / 2).softmax(dim=axis)
     return None
+
+
+def _distances(values: Tensor) -> tuple[float, float]:
+    """The mean distance from the threshold, and the width below which a step would miss all values. That matters
+    where they are whole numbers, or signs already, as in `sign(sign(x) + 0.1)`."""
+    distances = values.abs()
+    typical = float(distances.mean().clamp_min(1e-12))
+    if len(values.unique()) <= _SIGNS:
+        return typical, typical
+    return typical, float(distances[distances > 0].min()) / 2

@@ -56,6 +56,8 @@ class Heads(Tap):
 
     chosen: slice = field(default_factory=lambda: slice(None))
     signs: dict[int, list[int]] = field(default_factory=dict)
+    follows: bool = True
+    """Each layer's result is followed through the steps that keep the order of its classes."""
     cause = "tap"
 
     def steps(self, tape: Tape, images: int, classes: int) -> list[int]:
@@ -66,7 +68,7 @@ class Heads(Tap):
             if not (varying and result.is_real and width(result) in (classes, 1 if classes == 2 else classes)):
                 continue
             is_pool = step.name.startswith(_POOLS) and varying[0].is_real and width(varying[0]) != classes
-            if len(varying) == 1 and varying[0].key in followed and step.name in _KEEP_THE_ORDER:
+            if self.follows and len(varying) == 1 and varying[0].key in followed and step.name in _KEEP_THE_ORDER:
                 followed[result.key] = followed.pop(varying[0].key)
                 found[followed[result.key]] = number
             elif step.name.startswith(LAYERS) or (is_pool and width(result) == classes):
@@ -75,7 +77,7 @@ class Heads(Tap):
         return found
 
     def logits(self, results: Sequence[Tensor], tape: Tape, output: Output, smooth: bool) -> Tensor | None:
-        heads = _by_image(results, *output.logits.shape)
+        heads = by_image(results, *output.logits.shape)
         signs = self.signs.setdefault(len(heads), [_orientation(head, output.prediction) for head in heads])
         if not (heads := [sign * head for sign, head in zip(signs, heads, strict=True) if sign][self.chosen]):
             return None
@@ -89,7 +91,7 @@ class Heads(Tap):
         return straight_through(middle, copies.mean(dim=0))
 
 
-def _by_image(heads: Sequence[Tensor], images: int, classes: int) -> list[Tensor]:
+def by_image(heads: Sequence[Tensor], images: int, classes: int) -> list[Tensor]:
     """Each as (copies, images, classes), since a model may put several copies of its images into one batch."""
     rows = [as_logits(head.reshape(-1, classes if classes in head.shape[1:] else 1)) for head in heads]
     if any(len(one) % images for one in rows):  # the model loops over its batch
