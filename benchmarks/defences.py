@@ -58,7 +58,7 @@ def main() -> None:
         result = robust_cusp.sweep(model, (images, labels), EPS, attacks="worst-case", device="cpu")
         peers = ["", ""] if options.ours_only else by_peers(defence, network, images, labels)
         rows.append([name, *peers, by_hand(defence, images, labels), round(result.summary["accuracy"][1] * IMAGES)])
-        rows[-1] += [f"{sum(result.record['passes'].values()):,}", "yes" if result.passed else "no"]
+        rows[-1] += [f"{sum(result.record['passes'].values()):,}", "no" if result.verdict == "inconclusive" else "yes"]
         print(*rows[-1], sep=" | ", flush=True)
     header = ["Defence", "PGD-20", "AutoAttack", "By hand", "`worst-case`", "Our passes", "Conclusive"]
     print_table(header, rows, torch.device("cpu"))

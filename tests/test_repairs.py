@@ -227,5 +227,5 @@ def test_a_score_that_hides_its_gradient_is_beaten_as_often_and_in_as_few_passes
         )
         for own in (energy, hide(energy))
     )
-    assert unflagged(hidden) == unflagged(plain) and hidden.passed
+    assert unflagged(hidden) == unflagged(plain) and hidden.verdict == "ungated"
     assert hidden.record["passes"]["forward"] < 1.3 * plain.record["passes"]["forward"]

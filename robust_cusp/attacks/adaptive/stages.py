@@ -155,4 +155,8 @@ def _misled(state: Evasion, probes: int) -> Groups:
 
 
 def _in_doubt(state: Evasion, probes: int) -> Groups:
-    yield from _by_budget(state, probes) if state.doubted else [state.misled[state.gaps()[state.misled] > 0]]
+    if state.doubted:
+        yield from _by_budget(state, probes)
+    else:
+        rows = torch.cat([state.misled, state.suspects]).unique()
+        yield rows[state.gaps()[rows] > 0]

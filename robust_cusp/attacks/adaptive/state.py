@@ -34,6 +34,8 @@ class Evasion:
         self.judge, self.detector, self.labels, self.generator = judge, detector, labels, generator
         self.best, self.clean_wrong = clean.copy(), clean.wrong
         self.everyone = torch.arange(len(labels), device=labels.device)
+        self.suspects = self.everyone[:0]
+        """The images on which the model's gradient is in doubt, where it is not on all."""
         self.counts: Counter[str] = Counter()
         """Over all epsilons: the flagged images that were audited, and those that failed each self-check."""
 

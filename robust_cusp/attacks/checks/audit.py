@@ -1,6 +1,5 @@
 """Could the attack work on the images that survived it? Their gradients are tested where they were used."""
 
-from collections import Counter
 from dataclasses import replace
 
 import torch
@@ -31,15 +30,13 @@ _SOFTNESS = 0.4
 
 def audit(
     view: View, region: Region, labels: Tensor, closest: Tensor, generator: torch.Generator, converged: bool
-) -> Counter[str]:
-    """For each self-check, how many images fail it. `closest` holds the attack's best points.
+) -> dict[str, Tensor]:
+    """For each self-check, which images fail it. `closest` holds the attack's best points.
 
     Only a `converged` attack's survivors need a gradient that holds for long steps: those of one step may have
     survived because the step was far too long.
     """
-    # Where the threat sets no step, that of small images would go far past where a sound network is linear.
-    shrink = 1 if region.local is region else min(1, (_SMALL_IMAGE / region.centre[0].numel()) ** 0.5)
-    region = region.local
+    threat_region, region = region, region.local
     near_clean = torch.lerp(region.centre, region.start(generator), 0.5)
     real, view = view.unaligned(), view.as_differentiated()
     clean_leads, reached = (leads(view.logits(images), labels) for images in (region.centre, closest))
@@ -48,20 +45,27 @@ def audit(
     at_clean = margin(view, labels, rivals.gather(1, turn[:, None])[:, 0])
     at_closest = margin(view, labels, reached.argmax(dim=1))
     wrong = wrong_gradients(at_clean, near_clean, generator) | wrong_gradients(at_closest, closest, generator)
-    failures = {"wrong-gradients": wrong, "hidden-classes": _hidden_classes(view, region, labels, generator)}
+    failures = {"wrong-gradients": wrong, "hidden-classes": hidden_classes(view, region, labels, generator)}
     if converged:
-        step, inside = _STEP_SHARE * shrink * region.eps, torch.lerp(closest, near_clean, 0.5)
-        share = torch.fmax(
-            *(delivered_share(at_closest, points, region, step, None) for points in (near_clean, inside))
-        )
-        least = _WEAK if (share < _WEAK).float().mean() > _MANY_WEAK else _USELESS
+        misled = misleading_steps(at_closest, threat_region, near_clean, closest)
         backwards = leads(view.logits(region.extreme(region.centre - closest)), labels).amax(dim=1)
-        failures["misleading-gradients"] = (share < least) | beats_the_gradient(
+        failures["misleading-gradients"] = misled | beats_the_gradient(
             view, clean_leads.amax(dim=1), reached.amax(dim=1), backwards
         )
     if view.repair and converged:
         failures["unfaithful-repair"] = _unfaithful(real, region, labels, closest)
-    return Counter({check: int(failed.sum()) for check, failed in failures.items()})
+    return failures
+
+
+def misleading_steps(objective: Objective, region: Region, near_clean: Tensor, closest: Tensor) -> Tensor:
+    """Where a long step along the gradient brings far less than it predicts, both near the clean image and on the way
+    to the attack's best point."""
+    # Where the threat sets no step, that of small images would go far past where a sound network is linear.
+    shrink = 1 if region.local is region else min(1, (_SMALL_IMAGE / region.centre[0].numel()) ** 0.5)
+    region = region.local
+    step, inside = _STEP_SHARE * shrink * region.eps, torch.lerp(closest, near_clean, 0.5)
+    share = torch.fmax(*(delivered_share(objective, points, region, step, None) for points in (near_clean, inside)))
+    return share < (_WEAK if (share < _WEAK).float().mean() > _MANY_WEAK else _USELESS)
 
 
 def _unfaithful(view: View, region: Region, labels: Tensor, closest: Tensor) -> Tensor:
@@ -110,7 +114,7 @@ def beats_the_gradient(view: View, clean: Tensor, by_gradient: Tensor, otherwise
     return otherwise - by_gradient > _TELLING_GAIN * (by_gradient - clean).abs() + 10 * view.slack
 
 
-def _hidden_classes(view: View, region: Region, labels: Tensor, generator: torch.Generator) -> Tensor:
+def hidden_classes(view: View, region: Region, labels: Tensor, generator: torch.Generator) -> Tensor:
     """Where a wrong class stands still, or in a tie, though it moves on other images: the model shows only its
     leading classes, and no gradient says how close the others are."""
     wide = LinfBall.around(region.centre, 4 / 255)

@@ -25,8 +25,13 @@ class Diagnosis:
     masked: bool = False
     """The model gives no usable gradient, so gradient-free attacks get every image."""
     flat_scores: frozenset[str] = frozenset()
-    others: tuple[View, ...] = ()
-    """The runners-up among the repairs, which the worst-case search tries on survivors."""
+    runners_up: tuple[View, ...] = ()
+    """Of the race among repairs. The worst-case search gives them a short run on survivors."""
+    contenders: tuple[View, ...] = ()
+    """Views that may break what `exact` cannot, and get long runs too: a repair that beat a sound gradient, or the
+    gradient that a repair replaced."""
+    suspects: Tensor | None = None
+    """The probed images that failed a check."""
     scores: Mapping[str, Score] = field(default_factory=dict)
     """The user's scores whose gradient was repaired."""
     causes: frozenset[Cause] = frozenset()
@@ -49,10 +54,20 @@ class Diagnosis:
         return any(cause.kind in BRIDGES for cause in self.causes)
 
     @property
+    def strategy(self) -> tuple[bool, ...]:
+        """It differs whenever a sweep starts again, so the work that was stored before is not taken for the new."""
+        return self.doubted, self.questioned, self.needs_search, self.exact.repair is not None
+
+    @property
     def needs_search(self) -> bool:
-        return self.doubted or any(cause.kind != "converted" for cause in self.causes)
+        return self.questioned or bool(self.contenders) or any(cause.kind != "converted" for cause in self.causes)
+
+    @property
+    def questioned(self) -> bool:
+        """Plain gradient attacks cannot be trusted on some images."""
+        return any(check.escalates for check in self.checks)
 
     @property
     def doubted(self) -> bool:
         """Plain gradient attacks cannot be trusted on this model."""
-        return any(check.escalates for check in self.checks)
+        return any(check.is_widespread for check in self.checks)

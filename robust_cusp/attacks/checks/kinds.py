@@ -8,6 +8,8 @@ from robust_cusp.scores.names import SCORES
 NOTABLE_SHARE = 0.02
 """The share of images on which a sweep must show a weakness before a self-check fails."""
 FEWEST_FOR_A_THRESHOLD = 19
+# So many images, or this share, may fail a check before the others are doubted too, at many times the cost.
+FEW_IMAGES, _FEW_SHARE = 3, 0.1
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ KINDS = {
     "invalid-results": _masking("Attacks return finite images", "Use our own attacks, which do."),
     "faulty-projection": Kind(
         "The threat's projection stays within the threat",
-        advice="Mend the threat's project method, so that contains accepts whatever it returns.",
+        advice="Mend the threat's project method, so that it keeps to the mask and contains accepts what it returns.",
     ),
     "random-outputs": Kind(
         "The same image gives the same output",
@@ -95,6 +97,7 @@ KINDS = {
     ),
     "probabilities": Kind("The model returns logits, not probabilities", "It was attacked through their logarithm."),
     "saturated-loss": Kind("Cross-entropy does not saturate", "The attacks used a scale-free loss, which does not."),
+    "saturated-branch": Kind("No branch of the model saturates", "The search also gave each branch a loss of its own."),
     "clamped-input": Kind("Black and white pixels have gradients", "Gradients were taken just inside the pixel range."),
     "outside-the-threat": Kind(
         "Your attacks stay within epsilon",
@@ -143,6 +146,22 @@ class Check:
     def escalates(self) -> bool:
         return self.seen is not None and self.score is None and self.kind.escalates
 
+    @property
+    def is_widespread(self) -> bool:
+        """It calls for the wide search on all images."""
+        return self.escalates
+
+    def isolated(self) -> "Check":
+        return _Isolated(self.id, self.seen, self.cured, self.score)
+
+
+class _Isolated(Check):
+    """A failure on few images, which calls for the wide search on those alone. It counts for the verdict as any."""
+
+    @property
+    def is_widespread(self) -> bool:
+        return False
+
 
 def few_images(score: str, images: int) -> Check:
     seen = f"The alarm threshold of {score} rests on {images} clean images, too few to hold false alarms to 5%."
@@ -156,6 +175,10 @@ def no_attack(epsilons: Iterable[float]) -> list[Check]:
 def is_notable(count: int, among: int) -> bool:
     """Sound models fail a test on the odd image, so one failure counts only among very few."""
     return count > max(1, NOTABLE_SHARE * among) or count > among / 4
+
+
+def is_few(count: int, among: int) -> bool:
+    return count <= max(FEW_IMAGES, _FEW_SHARE * among) and count <= among / 4
 
 
 def settled(checks: Iterable[Check]) -> list[Check]:

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from robust_cusp.attacks.adaptive.objectives import score_objective
+from robust_cusp.attacks.checks.choice import chosen_views, view_of_branches
 from robust_cusp.attacks.checks.diagnosis import Diagnosis
 from robust_cusp.attacks.checks.differences import wrong_gradients
 from robust_cusp.attacks.checks.kinds import Check
-from robust_cusp.attacks.checks.race import causes_of, has_repairs, raced
+from robust_cusp.attacks.checks.observations import Observations
+from robust_cusp.attacks.checks.race import causes_of, has_repairs
 from robust_cusp.attacks.checks.score_repair import repaired_score
 from robust_cusp.attacks.checks.symptoms import label_only, one_against_many, unlimited_attack
 from robust_cusp.attacks.gradient.pgd import pgd
@@ -40,10 +42,8 @@ _WORTH_A_COPY = 200_000
 _COPY_STRENGTH = 0.97
 # As a share of the spread. A larger error in the loss makes a search keep the wrong point as its best.
 _COPY_ERROR = 0.02
-_ALWAYS_RUN = (
-    "probabilities", "random-outputs", "saturated-loss", "backward-error", "zero-gradients", "non-finite-gradients",
-    "clamped-input",
-)  # fmt: skip
+_CLAMPED_IMAGES = 8
+"""A clamp shows on thousands of pixels of each image, so few are needed."""
 
 
 def diagnose(
@@ -58,47 +58,65 @@ def diagnose(
     in_doubt: bool = False,
 ) -> Diagnosis:
     """`images` are a few that the model gets right, or any few if it gets none right. A fast copy is only sought for
-    `many_steps`. If its own gradient is `in_doubt` already, any repair that does as well takes its place.
+    `many_steps`. The model's own gradient is `in_doubt` if it has already failed a check.
     """
-    checks = [Check(check) for check in _ALWAYS_RUN]
-    view = _scaled(View(model), images, labels, checks)
-    view = _with_backward(view, partial(cross_entropy, labels=labels), images, checks)
-    view, masked = _with_gradients(view, images, labels, checks)
-    doubts = [check for check in checks if check.in_doubt or check.escalates]
-    view, *others = raced(view, images, labels, in_doubt or bool(doubts))
-    if causes := causes_of(view, images):
-        checks = [
-            *map(Check, _ALWAYS_RUN),
-            *_repair_checks(view, causes, threat.around(images, 0.0), labels, generator),
-        ]
-        view, masked = _with_noise(replace(view, temperature=1.0), images, labels).scale_free(), False
-    if model.is_random:
-        checks.append(_randomness(view, images, labels))
+    radii = torch.tensor([eps for eps in epsilons if eps > 0] or [0.0], device=images.device)
+    region = threat.around(images, radii[torch.linspace(0, len(radii) - 1, len(images)).round().long()])
+    plain = _checked(View(model), images, labels, observed := Observations.of(images))
+    in_doubt |= any(check.in_doubt or check.escalates for check in observed.checks)
+    choice = chosen_views(plain, region, labels, generator, observed.has_gradient, in_doubt)
+    view, contenders = choice.exact, choice.contenders
+    if causes := causes_of(view, images):  # what was seen of the gradient that it replaces no longer holds
+        view = _checked(replace(view, temperature=1.0), images, labels, observed := Observations.of(images))
+        observed.checks += _repair_checks(view, causes, threat.around(images, 0.0), labels, generator)
+    if branches := view_of_branches(view, images):
+        contenders = (branches, *contenders)
+        seen = "The model mixes several answers, and its output shows next to no slope in one of them."
+        observed.add(Check("saturated-branch", seen, cured=True))
+    observed.add(_probabilities(model))
+    observed.add(_randomness(view, images, labels) if model.is_random else Check("random-outputs"))
     flat, repaired = set(), {}
     for name, score in scores.items():
-        view = _with_backward(view, partial(score_objective, score=score), images, checks, name)
+        view = _with_backward(view, partial(score_objective, score=score), images, observed, name)
         if found := repaired_score(view, name, score, images, generator):
             score = repaired[name] = found[0]
-            checks.append(found[1])
+            observed.add(found[1])
         if not score_objective(view, score).with_gradient(images[:4])[1].any():
             flat.add(name)
-    radii = torch.tensor([eps for eps in epsilons if eps > 0], device=images.device)
     precision, fast = "float32", view
     attacked: tuple[Tensor, ...] = ()
-    if len(radii):
-        region = threat.around(images, radii[torch.linspace(0, len(radii) - 1, len(images)).round().long()]).local
-        attacked = one_against_many(view, region, labels, generator, checks)
-        symptoms = [*unlimited_attack(view, images, labels, generator), label_only(view, images)]
-        masked |= any(check.in_doubt and check.id != "unfaithful-repair" for check in symptoms)
-        checks += symptoms
+    if radii.any():
+        attacked = one_against_many(view, region.local, labels, generator, observed)
+        unlimited_attack(view, images, labels, generator, observed)
+        observed.masked |= observed.add(label_only(view, images)).in_doubt
         if many_steps and not view.repair:
-            precision, fast = _fastest(view, region, labels)
+            precision, fast = _fastest(view, region.local, labels)
     model.take_backward_errors()
-    found_out = (precision, tuple(checks), attacked, masked, frozenset(flat), tuple(others), repaired, causes)
-    diagnosis = Diagnosis(view, fast, (images, labels), *found_out)
-    if diagnosis.doubted and not (view.repair or in_doubt or doubts) and has_repairs(view, images, labels):
+    diagnosis = Diagnosis(
+        exact=view,
+        fast=fast,
+        probe=(images, labels),
+        precision=precision,
+        checks=tuple(observed.checks),
+        attacked=attacked,
+        masked=observed.masked,
+        flat_scores=frozenset(flat),
+        runners_up=choice.runners_up,
+        contenders=contenders,
+        suspects=images[observed.suspects],
+        scores=repaired,
+        causes=causes,
+    )
+    if diagnosis.questioned and not (view.repair or in_doubt) and has_repairs(model, images):
         return diagnose(model, images, labels, threat, epsilons, generator, scores, many_steps, True)
     return diagnosis
+
+
+def _checked(view: View, images: Tensor, labels: Tensor, observed: Observations) -> View:
+    """The view, after the checks on its scale, its backward pass and its gradients, with the cures that they found."""
+    view = _scaled(view, images, labels, observed)
+    view = _with_backward(view, partial(cross_entropy, labels=labels), images, observed)
+    return _with_gradients(view, images, labels, observed)
 
 
 def _repair_checks(
@@ -123,19 +141,24 @@ def _with_noise(view: View, images: Tensor, labels: Tensor) -> View:
     return replace(view, noise=1.5 * float((first - second).nan_to_num(0, 0, 0).square().mean().sqrt()) / view.spread)
 
 
-def _scaled(view: View, images: Tensor, labels: Tensor, checks: list[Check]) -> View:
-    if view.model.gives_probabilities:
-        checks.append(Check("probabilities", "The model returns probabilities, not logits.", cured=True))
-    elif view.model.hides_logits:
-        checks.append(Check("probabilities", "The model computes its output from probabilities.", cured=True))
-    logits = view.logits(images)
+def _probabilities(model: Model) -> Check:
+    if model.gives_probabilities:
+        return Check("probabilities", "The model returns probabilities, not logits.", cured=True)
+    if model.hides_logits:
+        return Check("probabilities", "The model computes its output from probabilities.", cured=True)
+    return Check("probabilities")
+
+
+def _scaled(view: View, images: Tensor, labels: Tensor, observed: Observations) -> View:
+    logits = view.unaligned().logits(images)
     view = _with_noise(replace(view, spread=typical_spread(logits)), images, labels)
     saturated = int((leads(logits, labels).logsumexp(dim=1) < _SATURATED).sum())
     if saturated > len(images) / 4 or view.spread > _SOUND_SPREADS[1]:
         seen = f"Cross-entropy saturated on {saturated} of {len(images)} probed images."
-        checks.append(Check("saturated-loss", seen, cured=True))
+        observed.add(Check("saturated-loss", seen, cured=True))
         return view.scale_free()
-    return view.scale_free() if view.spread < _SOUND_SPREADS[0] else view
+    observed.add(Check("saturated-loss"))
+    return view.scale_free() if view.repair or view.spread < _SOUND_SPREADS[0] else view
 
 
 def _randomness(view: View, images: Tensor, labels: Tensor) -> Check:
@@ -154,7 +177,7 @@ def _with_backward(
     view: View,
     objective: Callable[[View], Objective],
     images: Tensor,
-    checks: list[Check],
+    observed: Observations,
     score: str | None = None,
 ) -> View:
     """The view with a way to run the backward pass that raises no error, if there is one."""
@@ -167,37 +190,47 @@ def _with_backward(
 
     try:
         if not (raised := errors(view)):
+            if score is None:
+                observed.add(Check("backward-error"))
             return view
     except Exception as error:  # users' models fail in many ways on images that ask for a gradient
         if is_device_fault(error) or score is not None:
             raise
-        checks.append(Check("backward-error", f"Asked for a gradient, {subject} raised {first_line(error)}"))
+        observed.add(Check("backward-error", f"Asked for a gradient, {subject} raised {first_line(error)}"))
         return replace(view, model=replace(model, takes_gradients=False))
     cured = next((way for backward in WAYS if not errors(way := replace(view, backward=backward))), None)
-    checks.append(Check("backward-error", f"The backward pass of {subject} raised {raised[0]}", bool(cured), score))
+    observed.add(Check("backward-error", f"The backward pass of {subject} raised {raised[0]}", bool(cured), score))
     return cured or view
 
 
-def _with_gradients(view: View, images: Tensor, labels: Tensor, checks: list[Check]) -> tuple[View, bool]:
-    """The view, moved off the pixel range's ends if need be, and whether its gradients are masked on many images."""
+def _with_gradients(view: View, images: Tensor, labels: Tensor, observed: Observations) -> View:
+    """The view, moved off the pixel range's ends if need be."""
 
     def gradient(view: View, images: Tensor) -> Tensor:
-        return cross_entropy(view, labels).with_gradient(images)[1]
+        return cross_entropy(view, labels[: len(images)]).with_gradient(images)[1]
 
     tally = view.model.tally
     non_finite_before = int(tally.non_finite_gradients)
-    plain = gradient(view, images)
-    if non_finite := int(tally.non_finite_gradients) - non_finite_before:
+    is_zero = ~gradient(view, images).flatten(1).any(dim=1)
+    zero, non_finite = int(is_zero.sum()), int(tally.non_finite_gradients) - non_finite_before
+    observed.masked |= max(zero, non_finite) > len(images) / 4
+    seen = f"The gradient was zero on {zero} of {len(images)} probed images."
+    observed.add(Check("zero-gradients", seen, cured=True) if zero else Check("zero-gradients"), is_zero)
+    if non_finite:
         seen = f"The gradient was NaN or infinite on {non_finite} of {len(images)} probed images."
-        checks.append(Check("non-finite-gradients", seen, cured=True))
-    if zero := int((plain == 0).flatten(1).all(dim=1).sum()):
-        checks.append(Check("zero-gradients", f"The gradient was zero on {zero} of {len(images)} probed images.", True))
+        observed.add(Check("non-finite-gradients", seen, cured=True))
+    elif not is_zero.all():
+        observed.add(Check("non-finite-gradients"))
     # Square roots and logarithms of a black pixel fail in the same way as clamping, and have the same cure.
-    inside, black_and_white = replace(view, inside_box=True), images.round()
-    if (gradient(inside, black_and_white) != 0).sum() > 1.25 * (gradient(view, black_and_white) != 0).sum():
-        checks.append(Check("clamped-input", "The model has no gradient at pure black or white pixels.", cured=True))
-        view = inside
-    return view, max(zero, non_finite) > len(images) / 4
+    inside, black_and_white = replace(view, inside_box=True), images[:_CLAMPED_IMAGES].round()
+    within, at_the_ends = (int((gradient(one, black_and_white) != 0).sum()) for one in (inside, view))
+    is_clamped = within > 1.25 * at_the_ends
+    observed.has_gradient = is_clamped or not is_zero.all()
+    if is_clamped:
+        observed.add(Check("clamped-input", "The model has no gradient at pure black or white pixels.", cured=True))
+    elif at_the_ends:
+        observed.add(Check("clamped-input"))
+    return inside if is_clamped else view
 
 
 def _fastest(view: View, region: Region, labels: Tensor) -> tuple[str, View]:

@@ -26,10 +26,12 @@ _MOST_KEPT = 4
 _SAME_DIRECTION, _SAME_VALUES = 0.999, 0.01
 
 
-def raced(plain: View, images: Tensor, labels: Tensor, in_doubt: bool) -> list[View]:
+def raced(
+    plain: View, relatives: list[Relative], images: Tensor, labels: Tensor, in_doubt: bool, has_gradient: bool
+) -> list[View]:
     """The views worth attacking through, the best first. If `plain` is `in_doubt`, it has to win outright."""
     views, marks = [], [] if in_doubt else [_marks(plain, images, labels)]
-    for repair in _candidates(plain, images, labels):
+    for repair in [*_candidates(plain.model, images), *relatives]:
         with unless_it_fails():
             view = replace(plain, repair=repair, temperature=1.0)
             view = replace(view, spread=typical_spread(view.unaligned().logits(images))).scale_free()
@@ -41,12 +43,18 @@ def raced(plain: View, images: Tensor, labels: Tensor, in_doubt: bool) -> list[V
                 marks.append(own)
     if not views:
         return [plain]
-    views.insert(len(views) if in_doubt else 0, plain)
     rows = torch.linspace(0, len(images) - 1, min(len(images), _RACED_IMAGES)).long()
     laps: list[float] = []
-    for view in sorted(views, key=lambda view: view is plain):
-        laps.append(_mean_laps(view, images[rows], labels[rows], min(laps, default=_LAPS) + _OUT_OF_THE_RUNNING))
-    laps.insert(0 if views[0] is plain else len(laps), laps.pop())
+
+    def run(view: View) -> float:
+        return _mean_laps(view, images[rows], labels[rows], min(laps, default=_LAPS) + _OUT_OF_THE_RUNNING)
+
+    for view in views:
+        laps.append(run(view))
+    if has_gradient:  # last, since it can mostly be given up early
+        place = len(views) if in_doubt else 0
+        laps.insert(place, run(plain))
+        views.insert(place, plain)
     plain.model.take_backward_errors()
     best = next(number for number, own in enumerate(laps) if own <= min(laps) + _CLEARLY)
     others = sorted((own, number) for number, own in enumerate(laps) if number != best)
@@ -54,8 +62,13 @@ def raced(plain: View, images: Tensor, labels: Tensor, in_doubt: bool) -> list[V
     return [views[number] for number in (best, *kept)][:_MOST_KEPT] if min(laps) < _LAPS else [plain]
 
 
-def has_repairs(view: View, images: Tensor, labels: Tensor) -> bool:
-    return bool(_candidates(view, images, labels))
+def has_repairs(model: Model, images: Tensor) -> bool:
+    return bool(model.relatives or _candidates(model, images))
+
+
+def can_be_replayed(model: Model) -> bool:
+    """Our own networks have no need of it."""
+    return model.module is model.forward and not isinstance(model.module, Network)
 
 
 def causes_of(view: View, images: Tensor) -> frozenset[Cause]:
@@ -66,18 +79,11 @@ def causes_of(view: View, images: Tensor) -> frozenset[Cause]:
         return view.repair.guided(view.model, few, located=True)[1]
 
 
-def _candidates(plain: View, images: Tensor, labels: Tensor) -> list[Repair]:
-    model, repairs = plain.model, list[Repair]()
+def _candidates(model: Model, images: Tensor) -> list[Repair]:
     with unless_it_fails():
-        if model.module is model.forward and not isinstance(model.module, Network):
-            repairs += [] if looks_plain(model, images) else replayed_repairs(model, images)
-    return repairs + [Relative(view_of(relative, images, labels), kind) for kind, relative in model.relatives]
-
-
-def view_of(relative: Model, images: Tensor, labels: Tensor) -> View:
-    """With its own gradient repaired, if need be."""
-    view = View(relative, spread=typical_spread(View(relative).logits(images))).scale_free()
-    return raced(view, images, labels, in_doubt=False)[0].unaligned()
+        if can_be_replayed(model) and not looks_plain(model, images):
+            return replayed_repairs(model, images)
+    return []
 
 
 def _marks(view: View, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ from torch import Tensor
 from robust_cusp.attacks.black_box.square import square
 from robust_cusp.attacks.checks.differences import same_draws
 from robust_cusp.attacks.checks.kinds import Check, is_notable
+from robust_cusp.attacks.checks.observations import Observations
 from robust_cusp.attacks.gradient.apgd import apgd
 from robust_cusp.attacks.gradient.one_step import one_step
 from robust_cusp.attacks.judge import Judge
@@ -21,42 +22,66 @@ _HALF_LEVEL = 0.5 / 255
 
 
 def one_against_many(
-    view: View, region: Region, labels: Tensor, generator: torch.Generator, checks: list[Check]
+    view: View, region: Region, labels: Tensor, generator: torch.Generator, observed: Observations
 ) -> tuple[Tensor, ...]:
     """From Athalye, Carlini and Wagner, "Obfuscated Gradients". Returns the attacked images."""
     judge, objective = Judge(view.model), cross_entropy(view, labels)
     one = judge(one_step(objective.with_gradient(region.centre)[1], region), region, labels)
     many = judge(apgd(objective, region.start(generator), region, 20, stop_early=True).images, region, labels)
-    checks += [Check("one-step-wins"), Check("gradient-free-wins")]
-    if (by_one := int(one.wrong.sum())) >= (by_many := int(many.wrong.sum())) + 2:
-        checks.append(Check("one-step-wins", f"One step broke {by_one} probed images, but 20 only {by_many}.", True))
+    by_one, by_many = int(one.wrong.sum()), int(many.wrong.sum())
+    if observed.has_gradient:
+        seen = f"One step broke {by_one} probed images, but 20 only {by_many}."
+        observed.add(Check("one-step-wins", seen, cured=True) if by_one >= by_many + 2 else Check("one-step-wins"))
     if (left := ~many.wrong).any():
-        found = square(margin(view, labels)[left], region[left], generator, queries=100)
-        if (more := int(judge(found.images, region[left], labels[left]).wrong.sum())) >= 2:
+        found, won = square(margin(view, labels)[left], region[left], generator, queries=100), torch.zeros_like(left)
+        won[left] = judge(found.images, region[left], labels[left]).wrong
+        if (more := int(won.sum())) >= 2:
             seen = f"Random search broke {more} probed images that 20 gradient steps had not."
-            checks.append(Check("gradient-free-wins", seen, cured=True))
+            observed.add(Check("gradient-free-wins", seen, cured=True), won)
+        elif observed.has_gradient:
+            observed.add(Check("gradient-free-wins"))
     return one.images, many.images
 
 
-def unlimited_attack(view: View, images: Tensor, labels: Tensor, generator: torch.Generator) -> list[Check]:
+def unlimited_attack(
+    view: View, images: Tensor, labels: Tensor, generator: torch.Generator, observed: Observations
+) -> None:
     """With every pixel free, an attack must succeed, and on its way the margin must pass through zero."""
-    judge, everything = Judge(view.model), LinfBall.around(images, 1.0)
+    attacked, wrong = _without_limit(view, images, labels, generator)
+    seen = f"{int((~wrong).sum())} probed image(s) withstood a gradient attack with no limit."
+    survivors = observed.add(Check("unbounded-survivors", None if wrong.all() else seen), ~wrong)
+    observed.masked |= survivors.is_widespread
+    if continuity := _crossed(view, images[wrong], attacked[wrong], labels[wrong], generator):
+        observed.add(continuity)
+        observed.masked |= continuity.in_doubt and continuity.id == "output-jumps"
+
+
+def jumps_at_the_boundary(view: View, images: Tensor, labels: Tensor, generator: torch.Generator) -> bool:
+    attacked, wrong = _without_limit(view, images, labels, generator)
+    continuity = _crossed(view, images[wrong], attacked[wrong], labels[wrong], generator)
+    return continuity is not None and continuity.in_doubt
+
+
+def _without_limit(view: View, images: Tensor, labels: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """The attacked images, and which of them are wrong."""
+    everything = LinfBall.around(images, 1.0)
     found = apgd(cross_entropy(view.scale_free(), labels), images, everything, 100, stop_early=True)
     if (left := ~found.success).any():
         start = everything[left].start(generator)
         found.images[left] = apgd(margin(view, labels)[left], start, everything[left], 50, stop_early=True).images
-    wrong = judge(found.images, everything, labels).wrong
-    survivors, rows = int((~wrong).sum()), wrong.nonzero()[:_CROSSINGS, 0]
-    seen = f"{survivors} probed image(s) withstood a gradient attack with no limit." if survivors else None
-    checks = [Check("unbounded-survivors", seen)]
-    if len(rows):
-        # Off the 8-bit grid, or a model that rounds its pixels would move them all at once.
-        start = LinfBall.around(images[rows].clamp(_HALF_LEVEL, 1 - _HALF_LEVEL), _HALF_LEVEL).start(generator)
-        checks.append(_continuity(view.unaligned(), start, found.images[rows], labels[rows]))
-    return checks
+    return found.images, Judge(view.model)(found.images, everything, labels).wrong
 
 
-def _continuity(view: View, right: Tensor, wrong: Tensor, labels: Tensor) -> Check:
+def _crossed(view: View, clean: Tensor, wrong: Tensor, labels: Tensor, generator: torch.Generator) -> Check | None:
+    """None if there is no boundary to cross."""
+    if not len(clean):
+        return None
+    # Off the 8-bit grid, or a model that rounds its pixels would move them all at once.
+    start = LinfBall.around(clean[:_CROSSINGS].clamp(_HALF_LEVEL, 1 - _HALF_LEVEL), _HALF_LEVEL).start(generator)
+    return _continuity(view.unaligned(), start, wrong[:_CROSSINGS], labels[:_CROSSINGS])
+
+
+def _continuity(view: View, right: Tensor, wrong: Tensor, labels: Tensor) -> Check | None:
     """Close in on the decision boundary from both sides. An output that is still far from a tie there does not say how
     near a decision is."""
 
@@ -71,6 +96,8 @@ def _continuity(view: View, right: Tensor, wrong: Tensor, labels: Tensor) -> Che
         return torch.cat(lead), torch.cat(is_right)
 
     (clean, was_right), (beyond, _) = read(right), read(wrong)
+    if not was_right.any():
+        return None
     before, tolerance = clean, _LARGEST_JUMP * clean.abs().nan_to_num(0, 0, 0).median()
     for _ in range(_HALVINGS):
         # A lead that is NaN compares as False: having no answer is another check's matter.

@@ -67,10 +67,10 @@ def targeted(frontier: Frontier, rows: Tensor, rivals: Tensor, view: View, steps
 
 
 def polish(
-    frontier: Frontier, rows: Tensor, rivals: Tensor, steps: int, first_step: float, softness: Softness
+    frontier: Frontier, rows: Tensor, rivals: Tensor, view: View, steps: int, first_step: float, softness: Softness
 ) -> Attempts:
     """From the best point so far."""
-    objective = margin(frontier.view, frontier.labels[rows], rivals)
+    objective = margin(view, frontier.labels[rows], rivals)
     yield annealed(objective, frontier.point[rows], frontier.region(rows), steps, first_step, softness).images
 
 

@@ -31,6 +31,8 @@ class Frontier:
         """The images that have no gradient."""
         self.beaten = torch.zeros_like(self.stuck)
         """The images on which random search got much further than the gradient had."""
+        self.suspects = torch.zeros_like(self.stuck)
+        """The images that got the wide search though the others did not."""
         self.lowest = int((breaks.grid == 0).sum())
 
     @property

@@ -4,6 +4,8 @@ An image that breaks at one epsilon is broken at every larger one, and one that 
 withstand it at every smaller one. So each image walks down the grid, and needs costly attacks at one epsilon only.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -14,7 +16,7 @@ from robust_cusp.attacks.checks.diagnosis import Diagnosis
 from robust_cusp.attacks.judge import Judge
 from robust_cusp.attacks.task import Task
 from robust_cusp.attacks.worst_case.frontier import Frontier
-from robust_cusp.attacks.worst_case.stages import Stage, stages, widened
+from robust_cusp.attacks.worst_case.stages import Stage, stages, unbudgeted, widened
 from robust_cusp.runtime.progress import Advance, unwatched
 from robust_cusp.threats.region import Region, per_image
 
@@ -30,18 +32,19 @@ def worst_case(
     generator: torch.Generator,
     advance: Advance = unwatched,
     share: float = 1.0,
+    audited: Callable[[Frontier], Tensor] | None = None,
 ) -> Frontier:
     """Fill `breaks` with each image's smallest breaking epsilon. These are that `share` of the run's images.
-    `advance` receives shares that add up to 1."""
+    `advance` receives shares that add up to 1. `audited` marks the survivors whose gradient fails its tests."""
     frontier = Frontier(diagnosis, judge, breaks, generator)
     fewest = min(_FEWEST_BUDGETED, _BUDGETED_VALUES / frontier.point[0].numel())
     usual = stages(effort, diagnosis, max(len(breaks.labels), share * fewest), breaks.threat)
     tried = torch.zeros(len(usual), *frontier.leads.shape, dtype=torch.bool, device=breaks.labels.device)
     furthest = 0
-    # Doubt only adds to the usual search, so a run that starts again under doubt finds every break again.
-    for in_doubt in sorted({False, diagnosis.doubted}):
-        plan = widened(usual) if in_doubt else usual
-        while (work := _cheapest_work(plan, tried, frontier)) is not None:
+
+    def follow(plan: list[Stage], among: Tensor) -> None:
+        nonlocal furthest
+        while (work := _cheapest_work(plan, tried, frontier, among)) is not None:
             position, rows, rivals = work
             stage, gaps = plan[position], frontier.gaps(rows, rivals)
             for images in stage.attempts(frontier, rows, rivals):
@@ -56,13 +59,31 @@ def worst_case(
             tried[:, broken] = False
             advance(max(0, position - furthest) / len(plan))
             furthest = max(furthest, position)
+
+    # Doubt only adds to the usual search, so a run that starts again under doubt finds every break again.
+    follow(usual, everyone := torch.ones_like(frontier.open))
+    if diagnosis.doubted:
+        follow(widened(usual), everyone)
+    failed = audited(frontier) if audited else ~everyone
+    if diagnosis.questioned and not diagnosis.doubted:
+        frontier.suspects = failed | frontier.stuck | frontier.beaten | _among(breaks.clean.images, diagnosis.suspects)
+        follow(unbudgeted(usual), frontier.suspects)
     advance(1 - furthest / len(usual))
     return frontier
 
 
-def _cheapest_work(plan: list[Stage], tried: Tensor, frontier: Frontier) -> tuple[int, Tensor, Tensor] | None:
+def _among(images: Tensor, some: Tensor | None) -> Tensor:
+    found = torch.zeros(len(images), dtype=torch.bool, device=images.device)
+    for image in () if some is None else some:
+        found |= (images == image).flatten(1).all(dim=1)
+    return found
+
+
+def _cheapest_work(
+    plan: list[Stage], tried: Tensor, frontier: Frontier, among: Tensor
+) -> tuple[int, Tensor, Tensor] | None:
     """A stage's position, and the pairs of image and rival class that it is sent: the closest, if they are many."""
-    if not len(waiting := frontier.open.nonzero()[:, 0]):
+    if not len(waiting := (frontier.open & among).nonzero()[:, 0]):
         return None
     ranked = frontier.rivals(waiting, max(stage.rivals or 1 for stage in plan))
     for position, stage in enumerate(plan):

@@ -65,9 +65,22 @@ class _Stages:
         attempt = partial(attempts.targeted, view=view, steps=steps, softness=softness)
         return self.budgeted("soft-targeted", attempt, share, rivals * (1 + (self.effort == "thorough")))
 
-    def polish(self, steps: int, first_step: float, softness: Softness, share: float) -> Stage:
-        attempt = partial(attempts.polish, steps=steps, first_step=first_step, softness=softness)
+    def polish(
+        self, steps: int, first_step: float, softness: Softness, share: float, view: View | None = None
+    ) -> Stage:
+        view = view or self.diagnosis.exact.scale_free()
+        attempt = partial(attempts.polish, view=view, steps=steps, first_step=first_step, softness=softness)
         return self.budgeted("soft-targeted", attempt, share, rivals=1)
+
+    def other_views(self) -> list[Stage]:
+        plan = []
+        for view in self.diagnosis.contenders:
+            plan.append(self.targeted(view, 30, (0.3, 0.01), share=0.5, rivals=3))
+            if self.effort != "quick":
+                plan.append(self.targeted(view, 100, (0.7, 0.01), share=0.05, rivals=2))
+                plan.append(self.polish(40, 0.5, (0.08, 0.005), share=0.1, view=view))
+                plan.append(self.polish(20, 0.2, (0.03, 0.005), share=0.04))
+        return plan + [self.targeted(view, 30, SHARP, share=0.5, rivals=3) for view in self.diagnosis.runners_up]
 
     def for_everyone(self, name: str, attempt: Attempt) -> Stage:
         return replace(self.budgeted(name, attempt, 0.2, rivals=1), assured=int(self.effort != "quick"), in_doubt=None)
@@ -123,7 +136,7 @@ def _dense(make: _Stages) -> list[Stage]:
     refining = make.square(200 if quick else 1000, 1500, 0.08, 0, None if exact.repair or thorough else 150)
     return [
         *plan,
-        *(make.targeted(view, 30, SHARP, 0.5, rivals=3) for view in diagnosis.others),
+        *make.other_views(),
         make.for_everyone("smoothed", attempts.smoothed),
         make.budgeted("smoothed", attempts.smoothed, 0.05, rivals=3),
         make.for_everyone("boundary", partial(attempts.boundary, rounds=1)),
@@ -162,12 +175,21 @@ def _sparse(make: _Stages, threat: Threat) -> list[Stage]:
         replace(restarts(1, 8, 0.5, rivals=9), assured=1 if make.effort == "quick" else 3),
         replace(trades(4, 0.3), assured=1),
         *one_round() * rounds,
-        *(make.targeted(view, 30, SHARP, 0.5, rivals=3) for view in make.diagnosis.others),
+        *make.other_views(),
         make.polish(40, 0.1, (0.03, 0.001), 0.04),
         make.square(300, 200, 0.05, 0, patience=100),
         make.square(1000 * rounds, 0, 0, 0.1),
         *[Stage("every-pixel", attempts.every_pixel)] * (make.effort == "thorough" and threat.is_whole),
     ]
+
+
+def unbudgeted(plan: list[Stage]) -> list[Stage]:
+    """For a few suspect images: each is sent every stage that doubt about the whole model could have sent it."""
+
+    def is_run_in_doubt(stage: Stage) -> bool:
+        return stage.in_doubt is None or stage.in_doubt.probes > 0 or stage.gradient_free
+
+    return [replace(stage, budget=None) if is_run_in_doubt(stage) else stage for stage in plan]
 
 
 def widened(plan: list[Stage]) -> list[Stage]:

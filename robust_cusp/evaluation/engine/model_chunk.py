@@ -17,6 +17,7 @@ from robust_cusp.attacks.adaptive.state import Evasion
 from robust_cusp.attacks.black_box.scheduler import Goal
 from robust_cusp.attacks.breaks import BreakRecord
 from robust_cusp.attacks.checks.audit import audit
+from robust_cusp.attacks.checks.kinds import is_few
 from robust_cusp.attacks.goals import is_reached, true_classes
 from robust_cusp.attacks.judge import Judge, Judgement
 from robust_cusp.attacks.registry import ADAPTIVE, ATTACKS, CLEAN, EIGHT_BIT, OUTSIDERS, TRANSFER, WORST_CASE
@@ -90,9 +91,11 @@ class ModelChunk:
                 generator,
                 lambda share: self.advance(share * whole),
                 len(self.split) / len(self.subject.split),
+                lambda frontier: self._audit(frontier.point, frontier.level, len(self.labels)),
             )
             self.counts["gradient-free-wins"] = int(frontier.beaten.sum())
-            self._audit(frontier.point, frontier.level, len(self.labels))
+            for adaptive in self.adaptives:
+                adaptive.suspects = self.everyone[frontier.suspects]
         for name in (name for name in plan.attacks if name in OUTSIDERS):
             self.outside[name] = goal = Goal.of(BreakRecord(self.clean, self.labels, self.threat, settings.eps))
             self._from_outside(name, [goal])
@@ -148,7 +151,7 @@ class ModelChunk:
         """Not the images that `worst-case` could not even make wrong, or those that every score has long let by."""
         wanted = ~torch.stack([adaptive.under_the_floor for adaptive in self.adaptives]).all(dim=0)
         if WORST_CASE in self.plan.attacks and not self.plan.diagnosis.doubted:
-            wanted &= self.breaks.level <= level
+            wanted &= (self.breaks.level <= level).index_fill(0, self.adaptives[0].suspects, True)
         return wanted
 
     def receive(self, level: int, images: Tensor) -> None:
@@ -200,15 +203,22 @@ class ModelChunk:
         self.gallery |= broken_examples(shown, self.settings.eps, self.split.positions)
         return ChunkResult(pd.concat(self.frames, ignore_index=True), self.gallery, self.notes)
 
-    def _audit(self, closest: Tensor, levels: Tensor, most: int) -> None:
-        """`levels` holds the largest epsilon that each image survived."""
+    def _audit(self, closest: Tensor, levels: Tensor, most: int) -> Tensor:
+        """`levels` holds the largest epsilon that each image survived. Marks the images that fail a check which few
+        fail: where many do, the sweep starts again under doubt."""
         survivors = self.everyone[(levels >= 0) & (self.breaks.grid[levels] > 0)]
+        suspects = torch.zeros_like(self.clean.wrong)
         if len(rows := survivors[:: max(1, -(-len(survivors) // most))]) and not self.plan.by_queries:
             view, generator = self.plan.diagnosis.exact.scale_free(), self._generator("audit")
             region = self.breaks.region(rows, levels[rows])
-            self.counts.update(audit(view, region, self.labels[rows], closest[rows], generator, self.plan.converges))
+            failures = audit(view, region, self.labels[rows], closest[rows], generator, self.plan.converges)
+            for check, failed in failures.items():
+                self.counts[check] += int(failed.sum())
+                if is_few(int(failed.sum()), len(self.subject.split)):
+                    suspects[rows[failed]] = True
             self.counts["audited"] = len(rows)
         self._keep_errors()
+        return suspects
 
     def _keep_errors(self, score: str | None = None) -> None:
         self.notes.errors += [(score, text) for text in self.subject.model.take_backward_errors()]

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robust_cusp.attacks.checks.choice import view_of
 from robust_cusp.attacks.checks.diagnosis import Diagnosis
 from robust_cusp.attacks.checks.kinds import Check
 from robust_cusp.attacks.checks.probe import PROBED_IMAGES, diagnose
-from robust_cusp.attacks.checks.race import has_repairs, view_of
+from robust_cusp.attacks.checks.race import has_repairs
 from robust_cusp.attacks.registry import ADAPTIVE, ATTACKS, OUTSIDERS, WORST_CASE, Attack
 from robust_cusp.evaluation.preparation.preflight import first_images
 from robust_cusp.evaluation.preparation.subjects import Subject
@@ -61,9 +62,12 @@ class Plan:
 
     def escalated(self, checks: Iterable[Check]) -> "Plan":
         """The plan to start again with after these checks on its sweep, or else itself."""
-        if self.by_queries or self.diagnosis.doubted or not (doubts := [check for check in checks if check.escalates]):
+        doubts = [check for check in checks if check.escalates]
+        # Once some images are in question, the search finds any others like them by itself.
+        is_news = any(check.is_widespread for check in doubts) if self.diagnosis.questioned else bool(doubts)
+        if self.by_queries or self.diagnosis.doubted or not is_news:
             return self
-        if not self.diagnosis.exact.repair and has_repairs(self.diagnosis.exact, *self.diagnosis.probe):
+        if not self.diagnosis.exact.repair and has_repairs(self.subject.model, self.diagnosis.probe[0]):
             repaired = plan_for(self.number, self.subject, self.settings, self.known, in_doubt=True)
             if repaired.diagnosis.exact.repair:
                 return repaired

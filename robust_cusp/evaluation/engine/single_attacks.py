@@ -3,13 +3,14 @@
 from collections import Counter
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from robust_cusp.attacks.checks.diagnosis import Diagnosis
 from robust_cusp.attacks.found import Found
 from robust_cusp.attacks.gradient.annealed import annealed
 from robust_cusp.attacks.judge import Judge, Judgement
-from robust_cusp.attacks.objectives import margin
+from robust_cusp.attacks.objectives import cross_entropy, margin
 from robust_cusp.attacks.registry import Attack
 from robust_cusp.attacks.task import Task
 from robust_cusp.data.split import Split
@@ -40,6 +41,7 @@ class SingleAttacks:
         self.images, self.positions = clean.images[self.rows], right.positions
         self.labels, self.threat = subject.goals(right), subject.threat
         self.counts: Counter[str] = Counter()
+        self._stalled = torch.zeros_like(clean.wrong)
         self._shared: dict[str, Tensor] = {}
 
     def run(self, attack: Attack, eps: float, seed: int, wanted: Tensor | None = None) -> Judgement:
@@ -65,9 +67,18 @@ class SingleAttacks:
                 if attack.is_users and eps == settings.eps[-1]:
                     self.counts["outside-the-threat"] += int((~region.contains(found)).sum())
                     self.counts["far_outside"] += int((region.distance(found) > 2 * eps).sum())
-        if not judgement.wrong[rows].all():  # where every image broke all the same, a zero gradient hid nothing
-            self.counts["stalled_steps"] += int(tally.zero_gradients) - zero_before
+        # Where every image broke all the same, a zero gradient hid nothing.
+        if (stalled := int(tally.zero_gradients) - zero_before) and (left := ~judgement.wrong[rows]).any():
+            self.counts["stalled_steps"] += stalled
+            self._note_stalled(rows[left], judgement.images[rows[left]], labels[left])
         return judgement
+
+    def _note_stalled(self, rows: Tensor, attacked: Tensor, labels: Tensor) -> None:
+        """The survivors that have no gradient where the attack began or ended."""
+        objective = cross_entropy(self.diagnosis.exact, labels)
+        for images in (self.clean.images[rows], attacked):
+            self._stalled[rows] |= ~objective.with_gradient(images)[1].flatten(1).any(dim=1)
+        self.counts["stalled_images"] = int(self._stalled.sum())
 
     def _extended(self, found: Found, region: Region, labels: Tensor) -> Judgement:
         """Give more steps to survivors whose loss was still rising fast enough to break them. Those that then

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from robust_cusp.attacks.checks.kinds import NOTABLE_SHARE, Check, is_notable
+from robust_cusp.attacks.checks.kinds import FEW_IMAGES, NOTABLE_SHARE, Check, is_few, is_notable
 from robust_cusp.attacks.registry import WORST_CASE
 from robust_cusp.evaluation.engine.chunk_results import ChunkResult
 from robust_cusp.evaluation.engine.outside_checks import outside_checks
@@ -26,8 +26,6 @@ _SCORE_AUDITS = {
 }
 _RIVALS = {"transfer-wins": "Attacks made on another model", "your-attack-wins": "Your attacks"}
 _COUNTED = {
-    "zero-gradients": ("stalled_steps", "gradients were zero during the sweep"),
-    "non-finite-gradients": ("non_finite_gradients", "gradients were NaN or infinite during the sweep"),
     "invalid-results": ("non_finite_images", "attacked images held NaN, and were discarded"),
     "non-finite-outputs": ("non_finite_outputs", "attacked images made the model return NaN"),
 }
@@ -36,11 +34,13 @@ _COUNTED = {
 def sweep_checks(plan: Plan, result: ChunkResult) -> Iterator[Check]:
     """`result` holds all of one model's chunks."""
     counts = result.notes.counts
+    if counts["faulty_projections"]:
+        seen = f"{counts['faulty_projections']:,} attacked images still lay outside the threat after its projection."
+        yield Check("faulty-projection", seen)
     if plan.by_queries:
         yield from outside_checks(plan, counts)
         return
-    for check, (name, what) in _COUNTED.items():
-        yield Check(check, f"{counts[name]:,} {what}.", cured=True) if counts[name] else Check(check)
+    yield from _counted(plan, counts)
     for score, text in result.notes.errors:
         yield Check("backward-error", f"A backward pass raised {text}", score=score)
     if "outside-the-threat" in counts:
@@ -61,7 +61,23 @@ def sweep_checks(plan: Plan, result: ChunkResult) -> Iterator[Check]:
         for check, what in _SCORE_AUDITS.items():
             count, among = counts[f"{score} {check}"], counts[f"{score} audited"]
             seen = f"The score {score} {what} at {count:,} of the {among:,} attacked images that it still flagged."
-            yield Check(check, seen if is_notable(count, among) else None, score=score)
+            if among:
+                yield Check(check, seen if is_notable(count, among) else None, score=score)
+
+
+def _counted(plan: Plan, counts: Counter[str]) -> Iterator[Check]:
+    """The probe says whether the checks on gradients passed, since only it knows that there were any."""
+    if stalled := counts["stalled_steps"]:
+        check = Check("zero-gradients", f"{stalled:,} gradients were zero during the sweep.", cured=True)
+        yield check.isolated() if is_few(counts["stalled_images"], counts["right"]) else check
+    if non_finite := counts["non_finite_gradients"]:
+        seen = f"{non_finite:,} gradients were NaN or infinite during the sweep."
+        yield Check("non-finite-gradients", seen, cured=True)
+    for name, (counter, what) in _COUNTED.items():
+        if counts[counter]:
+            yield Check(name, f"{counts[counter]:,} {what}.", cured=True)
+        elif counts["right"] and any(plan.settings.eps):
+            yield Check(name)
 
 
 def _on_survivors(plan: Plan, counts: Counter[str]) -> Iterator[Check]:
@@ -70,9 +86,13 @@ def _on_survivors(plan: Plan, counts: Counter[str]) -> Iterator[Check]:
     for check, what in _AUDITS.items():
         if check in counts:
             seen = f"On {counts[check]:,} of {audited:,} surviving images, {what}."
-            yield Check(check, seen if is_notable(counts[check], audited) else None, cured)
+            found = Check(check, seen if is_notable(counts[check], audited) else None, cured)
+            yield found.isolated() if is_few(counts[check], audited) else found
     if (beaten := counts["gradient-free-wins"]) > 1 and beaten > NOTABLE_SHARE / 2 * right:
-        yield Check("gradient-free-wins", f"On {beaten:,} images random search got much further than the gradient had.")
+        seen = f"On {beaten:,} images random search got much further than the gradient had."
+        found = Check("gradient-free-wins", seen)
+        # Random search meets only the closest images, so even a small share of all may be most of those.
+        yield found.isolated() if beaten <= FEW_IMAGES and is_few(beaten, right) else found
     for check, whose in _RIVALS.items():
         if check in counts and plan.converges:
             seen = f"{whose} broke {counts[check]:,} of {right:,} images at a smaller epsilon than ours on this model."
