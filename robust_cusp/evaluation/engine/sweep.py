@@ -123,7 +123,7 @@ class Evaluation:
         passes = [Counter[str]() for _ in plans]
         while True:
             spent = [plan.subject.model.tally.take() for plan in plans]
-            work = digest_of([probes, [(plan.diagnosis.doubted, plan.diagnosis.needs_search) for plan in plans]])[:12]
+            work = digest_of([probes, [plan.diagnosis.strategy for plan in plans]])[:12]
             results = chunk_results(plans, work, self.runtime, saved := self._room_for_images(plans, work))
             for total, *parts in zip(passes, spent, (result.notes.counts for result in results), strict=True):
                 total.update({way: sum(part[way] for part in parts) for way in _WAYS})
