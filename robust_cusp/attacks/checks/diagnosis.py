@@ -54,6 +54,11 @@ class Diagnosis:
         return any(cause.kind in BRIDGES for cause in self.causes)
 
     @property
+    def is_noisy(self) -> bool:
+        """The model is so random that averaging does not cure it, so no search can earn it a pass."""
+        return any(check.id == "random-outputs" and check.in_doubt for check in self.checks)
+
+    @property
     def strategy(self) -> tuple[bool, ...]:
         """It differs whenever a sweep starts again, so the work that was stored before is not taken for the new."""
         return self.doubted, self.questioned, self.needs_search, self.exact.repair is not None

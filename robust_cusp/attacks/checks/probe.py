@@ -74,7 +74,7 @@ def diagnose(
         seen = "The model mixes several answers, and its output shows next to no slope in one of them."
         observed.add(Check("saturated-branch", seen, cured=True))
     observed.add(_probabilities(model))
-    observed.add(_randomness(view, images, labels) if model.is_random else Check("random-outputs"))
+    randomness = observed.add(_randomness(view, images, labels) if model.is_random else Check("random-outputs"))
     flat, repaired = set(), {}
     for name, score in scores.items():
         view = _with_backward(view, partial(score_objective, score=score), images, observed, name)
@@ -86,8 +86,9 @@ def diagnose(
     precision, fast = "float32", view
     attacked: tuple[Tensor, ...] = ()
     if radii.any():
-        attacked = one_against_many(view, region.local, labels, generator, observed)
-        unlimited_attack(view, images, labels, generator, observed)
+        if not randomness.in_doubt:  # or the verdict is settled, and these would mostly measure the noise
+            attacked = one_against_many(view, region.local, labels, generator, observed)
+            unlimited_attack(view, images, labels, generator, observed)
         observed.masked |= observed.add(label_only(view, images)).in_doubt
         if many_steps and not view.repair:
             precision, fast = _fastest(view, region.local, labels)

@@ -31,7 +31,9 @@ def raced(
 ) -> list[View]:
     """The views worth attacking through, the best first. If `plain` is `in_doubt`, it has to win outright."""
     views, marks = [], [] if in_doubt else [_marks(plain, images, labels)]
-    for repair in [*_candidates(plain.model, images), *relatives]:
+    # A bridge is fitted to one draw of a random model, where its true gradients can be averaged over many.
+    bypass = in_doubt or not plain.model.is_random
+    for repair in [*_candidates(plain.model, images, bypass), *relatives]:
         with unless_it_fails():
             view = replace(plain, repair=repair, temperature=1.0)
             view = replace(view, spread=typical_spread(view.unaligned().logits(images))).scale_free()
@@ -63,7 +65,7 @@ def raced(
 
 
 def has_repairs(model: Model, images: Tensor) -> bool:
-    return bool(model.relatives or _candidates(model, images))
+    return bool(model.relatives or _candidates(model, images, True))
 
 
 def can_be_replayed(model: Model) -> bool:
@@ -79,10 +81,10 @@ def causes_of(view: View, images: Tensor) -> frozenset[Cause]:
         return view.repair.guided(view.model, few, located=True)[1]
 
 
-def _candidates(model: Model, images: Tensor) -> list[Repair]:
+def _candidates(model: Model, images: Tensor, bypass: bool) -> list[Repair]:
     with unless_it_fails():
-        if can_be_replayed(model) and not looks_plain(model, images):
-            return replayed_repairs(model, images)
+        if can_be_replayed(model) and not looks_plain(model, images, bypass):
+            return replayed_repairs(model, images, bypass)
     return []
 
 

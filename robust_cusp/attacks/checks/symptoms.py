@@ -1,5 +1,7 @@
 """Signs of masked gradients that show on a few images. Never sought on a fast copy, whose rounding hides them."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,7 @@ _CROSSINGS, _HALVINGS = 12, 18
 # As a share of the typical margin.
 _LARGEST_JUMP, _LARGEST_GAP = 0.03, 0.2
 _HALF_LEVEL = 0.5 / 255
+_SURER = 3
 
 
 def one_against_many(
@@ -65,11 +68,15 @@ def jumps_at_the_boundary(view: View, images: Tensor, labels: Tensor, generator:
 def _without_limit(view: View, images: Tensor, labels: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """The attacked images, and which of them are wrong."""
     everything = LinfBall.around(images, 1.0)
+    judge = Judge(view.model)
     found = apgd(cross_entropy(view.scale_free(), labels), images, everything, 100, stop_early=True)
-    if (left := ~found.success).any():
-        start = everything[left].start(generator)
-        found.images[left] = apgd(margin(view, labels)[left], start, everything[left], 50, stop_early=True).images
-    return found.images, Judge(view.model)(found.images, everything, labels).wrong
+    judgement = judge(found.images, everything, labels)
+    if (left := ~judgement.wrong).any():
+        # A random model may have been wrong only by the luck of its draws, so this goes further past the boundary.
+        objective, region = margin(replace(view, noise=_SURER * view.noise), labels)[left], everything[left]
+        again = apgd(objective, region.start(generator), region, 50, stop_early=True)
+        judgement[left] = judge(again.images, region, labels[left])
+    return judgement.images, judgement.wrong
 
 
 def _crossed(view: View, clean: Tensor, wrong: Tensor, labels: Tensor, generator: torch.Generator) -> Check | None:

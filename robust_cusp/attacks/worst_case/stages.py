@@ -110,7 +110,22 @@ class _Stages:
 
 def stages(effort: str, diagnosis: Diagnosis, images: float, threat: Threat) -> list[Stage]:
     make = _Stages(effort, diagnosis, images)
-    return make.openers() + (_sparse(make, threat) if threat.kind == "sparse" else _dense(make))
+    if threat.kind == "sparse":
+        return make.openers() + _sparse(make, threat)
+    # Doubt brings back the whole search, since the gradient may then be of no use at all.
+    is_short = diagnosis.is_noisy and effort != "thorough" and not diagnosis.doubted
+    return make.openers() + (_noisy(make) if is_short else _dense(make))
+
+
+def _noisy(make: _Stages) -> list[Stage]:
+    """Averaged gradients alone: the noise drowns what random search, restarts and fine steps would gain."""
+    view = make.diagnosis.exact.scale_free()
+    return [
+        replace(make.targeted(view, 12, (0.3, 0.01), share=0.2, rivals=3), assured=2),
+        make.polish(30, 0.8, (0.08, 0.008), share=0.1),
+        *make.other_views(),
+        make.square(1000, 1500, share=0, in_doubt=0.3),
+    ]
 
 
 def _dense(make: _Stages) -> list[Stage]:

@@ -67,16 +67,17 @@ class Replayed(Repair):
         return None if logits is None else Shadow(logits, causes)
 
 
-def looks_plain(model: Model, images: Tensor) -> bool:
+def looks_plain(model: Model, images: Tensor, bypass: bool = True) -> bool:
     """Whether its pass holds nothing that any repair would change."""
-    boldest = Replayed(heads := Heads(), Mends(ripples=True, thresholds=True, bypass=True))
+    boldest = Replayed(heads := Heads(), Mends(ripples=True, thresholds=True, bypass=bypass))
     with torch.enable_grad():
         output, causes = boldest.guided(model, images[: 1 if model.one_at_a_time else 2].detach().requires_grad_())
     return not causes and output.ranking.requires_grad and heads.signs == {1: [1]}
 
 
-def replayed_repairs(model: Model, images: Tensor) -> list[Repair]:
-    """The most cautious first. Each is fitted on the first images that it is given."""
+def replayed_repairs(model: Model, images: Tensor, bypass: bool) -> list[Repair]:
+    """The most cautious first. Each is fitted on the first images that it is given. Only with `bypass` do any bridge
+    a part that has a gradient."""
     few = images[: 1 if model.one_at_a_time else len(images)]
     output, tape = recorded(partial(model, few), [few])
     found = ((tap, shadow) for tap in (Heads(), Neighbours()) if (shadow := Replayed(tap)._tapped(tape, output, None)))
@@ -100,5 +101,7 @@ def replayed_repairs(model: Model, images: Tensor) -> list[Repair]:
     ]
     if not isinstance(tap, Heads):
         repairs[:2] = repairs[1::-1]
-    singly = [Replayed(Heads(), Mends(ripples=True, bypass=bypass), singly=True) for bypass in (False, True) if loops]
-    return [*(replace(repair, singly=model.one_at_a_time) for repair in repairs), *singly]
+    repairs = [replace(repair, singly=model.one_at_a_time) for repair in repairs]
+    if loops:
+        repairs += [Replayed(Heads(), Mends(ripples=True, bypass=bridges), singly=True) for bridges in (False, True)]
+    return [repair for repair in repairs if bypass or not repair.mends.bypass]
