@@ -11,6 +11,7 @@ from robust_cusp.attacks.black_box.square import square
 from robust_cusp.attacks.found import Found
 from robust_cusp.attacks.gradient.annealed import Softness, annealed
 from robust_cusp.attacks.gradient.apgd import apgd
+from robust_cusp.attacks.gradient.frank_wolfe import frank_wolfe
 from robust_cusp.attacks.gradient.linear import across_the_boundary, estimated_leads, promising_rivals
 from robust_cusp.attacks.objectives import cross_entropy, dlr, margin, of_other_classes, top_rivals
 from robust_cusp.attacks.worst_case.frontier import Frontier
@@ -67,11 +68,17 @@ def targeted(frontier: Frontier, rows: Tensor, rivals: Tensor, view: View, steps
 
 
 def polish(
-    frontier: Frontier, rows: Tensor, rivals: Tensor, view: View, steps: int, first_step: float, softness: Softness
+    frontier: Frontier, rows: Tensor, rivals: Tensor, steps: int, first_step: float, softness: Softness
 ) -> Attempts:
     """From the best point so far."""
-    objective = margin(view, frontier.labels[rows], rivals)
+    objective = margin(frontier.view, frontier.labels[rows], rivals)
     yield annealed(objective, frontier.point[rows], frontier.region(rows), steps, first_step, softness).images
+
+
+def balanced(frontier: Frontier, rows: Tensor, rivals: Tensor, view: View, steps: int) -> Attempts:
+    """From the best point so far."""
+    objective = margin(view, frontier.labels[rows], rivals)
+    yield frank_wolfe(objective, frontier.point[rows], frontier.region(rows), steps, (0.15, 0.005)).images
 
 
 def hops(frontier: Frontier, rows: Tensor, rivals: Tensor) -> Attempts:

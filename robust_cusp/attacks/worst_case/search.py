@@ -51,9 +51,11 @@ def worst_case(
                 frontier.record(rows, images, stage.name)
             tried[position, rows, rivals if stage.rivals else slice(None)] = True
             if stage.budget:
-                stage.budget.record(
-                    gaps, frontier.gaps(rows, rivals if stage.rivals else frontier.leads.argmax(1)[rows])
-                )
+                left = frontier.gaps(rows, rivals if stage.rivals else frontier.leads.argmax(1)[rows])
+                # How far an image without a gradient comes says nothing about those that have one.
+                telling = ~(frontier.stuck[rows] & (stage.gradient_free and not diagnosis.doubted))
+                if telling.any():
+                    stage.budget.record(gaps[telling], left[telling])
             broken = rows[~frontier.unbroken(rows)].unique()
             frontier.step_down(broken)
             tried[:, broken] = False

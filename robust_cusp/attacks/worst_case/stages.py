@@ -65,20 +65,17 @@ class _Stages:
         attempt = partial(attempts.targeted, view=view, steps=steps, softness=softness)
         return self.budgeted("soft-targeted", attempt, share, rivals * (1 + (self.effort == "thorough")))
 
-    def polish(
-        self, steps: int, first_step: float, softness: Softness, share: float, view: View | None = None
-    ) -> Stage:
-        view = view or self.diagnosis.exact.scale_free()
-        attempt = partial(attempts.polish, view=view, steps=steps, first_step=first_step, softness=softness)
+    def polish(self, steps: int, first_step: float, softness: Softness, share: float) -> Stage:
+        attempt = partial(attempts.polish, steps=steps, first_step=first_step, softness=softness)
         return self.budgeted("soft-targeted", attempt, share, rivals=1)
 
     def other_views(self) -> list[Stage]:
         plan = []
         for view in self.diagnosis.contenders:
             plan.append(self.targeted(view, 30, (0.3, 0.01), share=0.5, rivals=3))
+            plan.append(self.budgeted("soft-targeted", partial(attempts.balanced, view=view, steps=40), 0.15, rivals=2))
             if self.effort != "quick":
                 plan.append(self.targeted(view, 100, (0.7, 0.01), share=0.05, rivals=2))
-                plan.append(self.polish(40, 0.5, (0.08, 0.005), share=0.1, view=view))
                 plan.append(self.polish(20, 0.2, (0.03, 0.005), share=0.04))
         return plan + [self.targeted(view, 30, SHARP, share=0.5, rivals=3) for view in self.diagnosis.runners_up]
 

@@ -13,15 +13,20 @@ _COMPARED_IMAGES, _REFINED_STARTS = 8, 6
 _SIDES = (8, 16, 32, 64)
 """The pictures are compared at these sizes in turn. A coarse one forgives a poor start, and a fine one is exact."""
 _ROUNDS, _DAMPING = 6, 1e-3
+# From this many source pixels for each of the result, it is sampled finer and then shrunk, as resizing does.
+_SKIPS_PIXELS, _FINEST = 1.3, 16
 
 
 def placed(pictures: Tensor, placement: Tensor, size: tuple[int, ...]) -> Tensor:
     """`placement` is an affine map, (2, 3), from places in the result to places in `pictures`, both from -1 to 1."""
-    steps = (placement[:, :2].abs() / placement.new_tensor(size[::-1])).amax(dim=1).flip(0)
-    needed = [round(1 / max(float(step), 1e-6)) for step in steps]
-    if all(2 * side <= given for side, given in zip(needed, pictures.shape[2:], strict=True)):  # or pixels are skipped
-        pictures = _resized(pictures, tuple(max(1, side) for side in needed))
-    return _sampled(pictures, placement.to(pictures.device).expand(len(pictures), -1, -1), size)
+    across, down = size[::-1]
+    pixels = placement.new_tensor(pictures.shape[2:][::-1])[:, None]
+    stride = float((pixels * placement[:, :2] / placement.new_tensor([across, down])).norm(dim=0).max())
+    placements = placement.to(pictures.device).expand(len(pictures), -1, -1)
+    if stride < _SKIPS_PIXELS:
+        return _sampled(pictures, placements, size)
+    finer = min(math.ceil(stride), _FINEST)
+    return _resized(_sampled(pictures, placements, (finer * down, finer * across)), size)
 
 
 def best_placement(source: Tensor, target: Tensor) -> Tensor:
