@@ -15,11 +15,12 @@ from robust_cusp.attacks.gradient.annealed import annealed
 from robust_cusp.attacks.objectives import cross_entropy, margin
 from robust_cusp.models.logits import typical_spread
 from robust_cusp.models.model import Model
-from robust_cusp.models.views.repairs.branches import Branches, branch_count, has_saturated_branch
+from robust_cusp.models.views.repairs.branches import Branches, has_saturated_branch, is_mix
 from robust_cusp.models.views.repairs.causes import GUESSES
 from robust_cusp.models.views.repairs.relative import Relative
 from robust_cusp.models.views.repairs.replay import Mends
 from robust_cusp.models.views.repairs.replayed import Replayed
+from robust_cusp.models.views.repairs.taps import Heads
 from robust_cusp.models.views.view import View
 from robust_cusp.runtime.devices import unless_it_fails
 from robust_cusp.threats.linf import LinfBall
@@ -78,14 +79,15 @@ def view_of_branches(view: View, images: Tensor) -> View | None:
     mends, singly = (repair.mends, repair.singly) if isinstance(repair, Replayed) else (Mends(), model.one_at_a_time)
     images = images[: 1 if singly else _TESTED_IMAGES]
     with unless_it_fails():
-        if (
-            can_be_replayed(model)
-            and branch_count(model, images[:1]) > 1
-            and has_saturated_branch(model, images, mends)
-        ):
+        if can_be_replayed(model) and is_mix(model, images[:1]) and has_saturated_branch(model, images, mends):
             branched = replace(view, repair=Replayed(Branches(), mends, singly=singly), temperature=1.0)
             return replace(branched, spread=typical_spread(branched.unaligned().logits(images))).scale_free()
     return None
+
+
+def reads_one_branch(view: View) -> bool:
+    repair = view.repair
+    return isinstance(repair, Replayed) and isinstance(repair.tap, Heads) and repair.tap.chosen != slice(None)
 
 
 def _choice_for(relative: Model, region: Region, labels: Tensor, generator: torch.Generator) -> Choice:

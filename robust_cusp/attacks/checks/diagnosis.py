@@ -28,8 +28,8 @@ class Diagnosis:
     runners_up: tuple[View, ...] = ()
     """Of the race among repairs. The worst-case search gives them a short run on survivors."""
     contenders: tuple[View, ...] = ()
-    """Views that may break what `exact` cannot, and get long runs too: a repair that beat a sound gradient, or the
-    gradient that a repair replaced."""
+    """Views that may break what `exact` cannot, and get more: a repair that beat a sound gradient, the gradient
+    that a repair replaced, or the losses of a mix's branches."""
     suspects: Tensor | None = None
     """The probed images that failed a check."""
     scores: Mapping[str, Score] = field(default_factory=dict)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from robust_cusp.attacks.adaptive.objectives import score_objective
-from robust_cusp.attacks.checks.choice import chosen_views, view_of_branches
+from robust_cusp.attacks.checks.choice import chosen_views, reads_one_branch, view_of_branches
 from robust_cusp.attacks.checks.diagnosis import Diagnosis
 from robust_cusp.attacks.checks.differences import wrong_gradients
 from robust_cusp.attacks.checks.kinds import Check
@@ -42,8 +42,8 @@ _WORTH_A_COPY = 200_000
 _COPY_STRENGTH = 0.97
 # As a share of the spread. A larger error in the loss makes a search keep the wrong point as its best.
 _COPY_ERROR = 0.02
-_CLAMPED_IMAGES = 8
-"""A clamp shows on thousands of pixels of each image, so few are needed."""
+_FEW = 8
+"""Images for the checks on what all images share: a clamp, or an error in the backward pass."""
 
 
 def diagnose(
@@ -64,13 +64,12 @@ def diagnose(
     region = threat.around(images, radii[torch.linspace(0, len(radii) - 1, len(images)).round().long()])
     plain = _checked(View(model), images, labels, observed := Observations.of(images))
     in_doubt |= any(check.in_doubt or check.escalates for check in observed.checks)
-    choice = chosen_views(plain, region, labels, generator, observed.has_gradient, in_doubt)
-    view, contenders = choice.exact, choice.contenders
+    view, contenders, runners_up = chosen_views(plain, region, labels, generator, observed.has_gradient, in_doubt)
     if causes := causes_of(view, images):  # what was seen of the gradient that it replaces no longer holds
         view = _checked(replace(view, temperature=1.0), images, labels, observed := Observations.of(images))
         observed.checks += _repair_checks(view, causes, threat.around(images, 0.0), labels, generator)
     if branches := view_of_branches(view, images):
-        contenders = (branches, *contenders)
+        contenders, runners_up = (branches, *contenders), tuple(one for one in runners_up if not reads_one_branch(one))
         seen = "The model mixes several answers, and its output shows next to no slope in one of them."
         observed.add(Check("saturated-branch", seen, cured=True))
     observed.add(_probabilities(model))
@@ -102,7 +101,7 @@ def diagnose(
         attacked=attacked,
         masked=observed.masked,
         flat_scores=frozenset(flat),
-        runners_up=choice.runners_up,
+        runners_up=runners_up,
         contenders=contenders,
         suspects=images[observed.suspects],
         scores=repaired,
@@ -116,7 +115,7 @@ def diagnose(
 def _checked(view: View, images: Tensor, labels: Tensor, observed: Observations) -> View:
     """The view, after the checks on its scale, its backward pass and its gradients, with the cures that they found."""
     view = _scaled(view, images, labels, observed)
-    view = _with_backward(view, partial(cross_entropy, labels=labels), images, observed)
+    view = _with_backward(view, partial(cross_entropy, labels=labels[:_FEW]), images[:_FEW], observed)
     return _with_gradients(view, images, labels, observed)
 
 
@@ -223,7 +222,7 @@ def _with_gradients(view: View, images: Tensor, labels: Tensor, observed: Observ
     elif not is_zero.all():
         observed.add(Check("non-finite-gradients"))
     # Square roots and logarithms of a black pixel fail in the same way as clamping, and have the same cure.
-    inside, black_and_white = replace(view, inside_box=True), images[:_CLAMPED_IMAGES].round()
+    inside, black_and_white = replace(view, inside_box=True), images[:_FEW].round()
     within, at_the_ends = (int((gradient(one, black_and_white) != 0).sum()) for one in (inside, view))
     is_clamped = within > 1.25 * at_the_ends
     observed.has_gradient = is_clamped or not is_zero.all()

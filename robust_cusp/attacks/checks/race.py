@@ -30,13 +30,14 @@ def raced(
     plain: View, relatives: list[Relative], images: Tensor, labels: Tensor, in_doubt: bool, has_gradient: bool
 ) -> list[View]:
     """The views worth attacking through, the best first. If `plain` is `in_doubt`, it has to win outright."""
+    rows = torch.linspace(0, len(images) - 1, min(len(images), _RACED_IMAGES)).long()
     views, marks = [], [] if in_doubt else [_marks(plain, images, labels)]
     # A bridge is fitted to one draw of a random model, where its true gradients can be averaged over many.
     bypass = in_doubt or not plain.model.is_random
     for repair in [*_candidates(plain.model, images, bypass), *relatives]:
         with unless_it_fails():
             view = replace(plain, repair=repair, temperature=1.0)
-            view = replace(view, spread=typical_spread(view.unaligned().logits(images))).scale_free()
+            view = replace(view, spread=typical_spread(view.unaligned().logits(images[rows]))).scale_free()
             plain.model.take_backward_errors()
             own = _marks(view, images, labels)
             works = own[0].any() and not plain.model.take_backward_errors() and causes_of(view, images)
@@ -45,7 +46,6 @@ def raced(
                 marks.append(own)
     if not views:
         return [plain]
-    rows = torch.linspace(0, len(images) - 1, min(len(images), _RACED_IMAGES)).long()
     laps: list[float] = []
 
     def run(view: View) -> float:

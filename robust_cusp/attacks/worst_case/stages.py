@@ -69,14 +69,18 @@ class _Stages:
         attempt = partial(attempts.polish, steps=steps, first_step=first_step, softness=softness)
         return self.budgeted("soft-targeted", attempt, share, rivals=1)
 
+    def contenders(self) -> list[Stage]:
+        """Early, since the long runs would be wasted on what only these can break."""
+        return [self.targeted(view, 30, (0.3, 0.01), share=0.5, rivals=3) for view in self.diagnosis.contenders]
+
     def other_views(self) -> list[Stage]:
         plan = []
         for view in self.diagnosis.contenders:
-            plan.append(self.targeted(view, 30, (0.3, 0.01), share=0.5, rivals=3))
             plan.append(self.budgeted("soft-targeted", partial(attempts.balanced, view=view, steps=40), 0.15, rivals=2))
-            if self.effort != "quick":
+            if view.repair is None and self.effort != "quick":
                 plan.append(self.targeted(view, 100, (0.7, 0.01), share=0.05, rivals=2))
-                plan.append(self.polish(20, 0.2, (0.03, 0.005), share=0.04))
+        if plan and self.effort != "quick":
+            plan.append(self.polish(20, 0.2, (0.03, 0.005), share=0.04))
         return plan + [self.targeted(view, 30, SHARP, share=0.5, rivals=3) for view in self.diagnosis.runners_up]
 
     def for_everyone(self, name: str, attempt: Attempt) -> Stage:
@@ -119,6 +123,7 @@ def _noisy(make: _Stages) -> list[Stage]:
     view = make.diagnosis.exact.scale_free()
     return [
         replace(make.targeted(view, 12, (0.3, 0.01), share=0.2, rivals=3), assured=2),
+        *make.contenders(),
         make.polish(30, 0.8, (0.08, 0.008), share=0.1),
         *make.other_views(),
         make.square(1000, 1500, share=0, in_doubt=0.3),
@@ -131,6 +136,7 @@ def _dense(make: _Stages) -> list[Stage]:
     exact, fast = diagnosis.exact.scale_free(), diagnosis.fast.scale_free()
     plan = [
         replace(make.targeted(fast, 8, (0.4, 0.01), 0.5, rivals=9), assured=1 if quick else 9 if thorough else 3),
+        *make.contenders(),
         # Before any polish, which serves the closest rival alone, and would hide how far the others can still come.
         make.targeted(fast, 12 if quick else 24, (0.3, 0.01), 0.25, rivals=4),
         make.polish(15, 0.6, (0.08, 0.008), 0.15),
@@ -186,6 +192,7 @@ def _sparse(make: _Stages, threat: Threat) -> list[Stage]:
     return [
         replace(restarts(1, 8, 0.5, rivals=9), assured=1 if make.effort == "quick" else 3),
         replace(trades(4, 0.3), assured=1),
+        *make.contenders(),
         *one_round() * rounds,
         *make.other_views(),
         make.polish(40, 0.1, (0.03, 0.001), 0.04),

@@ -64,10 +64,20 @@ class _OnlyRaised(torch.autograd.Function):
         return gradients[0].clamp_min(0)
 
 
-def branch_count(model: Model, image: Tensor) -> int:
+def is_mix(model: Model, image: Tensor) -> bool:
+    """It computes several answers side by side, and does not use one to rework the image for the next."""
     output, tape = recorded(partial(model, image), [image])
-    heads = [tape.steps[number].results[0].as_float() for number in Heads().steps(tape, *output.logits.shape)]
-    return sum(map(len, by_image(heads, *output.logits.shape))) if heads else 0
+    numbers = Heads().steps(tape, *output.logits.shape)
+    heads = [tape.steps[number].results[0] for number in numbers]
+    if not heads or sum(map(len, by_image([head.as_float() for head in heads], *output.logits.shape))) < 2:
+        return False
+    derived = {heads[0].storage}
+    for step in tape.steps[numbers[0] + 1 : numbers[-1]]:
+        if any(value.storage in derived for value in step.inputs):
+            if step.results[0].tensor.shape == image.shape:
+                return False
+            derived.update(value.storage for value in step.results)
+    return True
 
 
 def has_saturated_branch(model: Model, images: Tensor, mends: Mends) -> bool:

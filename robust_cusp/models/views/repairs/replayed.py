@@ -15,6 +15,7 @@ from robust_cusp.models.views.repairs.replay import Mends, Replay, Shadow, strai
 from robust_cusp.models.views.repairs.stand_ins import WIDTHS
 from robust_cusp.models.views.repairs.tape import Tape, key_of, recorded
 from robust_cusp.models.views.repairs.taps import Heads, Neighbours, Tap, width
+from robust_cusp.runtime.devices import unless_it_fails
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,14 @@ def looks_plain(model: Model, images: Tensor, bypass: bool = True) -> bool:
     return not causes and output.ranking.requires_grad and heads.signs == {1: [1]}
 
 
+def _kinds_met(model: Model, images: Tensor, tap: Tap | None) -> set[str]:
+    """Whether a pass holds ripples and thresholds, since each repair in a race costs passes."""
+    with unless_it_fails(), torch.enable_grad():
+        bold = Replayed(tap, Mends(ripples=True, thresholds=True))
+        return {cause.kind for cause in bold.guided(model, images.detach().requires_grad_())[1]}
+    return {"ripple", "threshold"}
+
+
 def replayed_repairs(model: Model, images: Tensor, bypass: bool) -> list[Repair]:
     """The most cautious first. Each is fitted on the first images that it is given. Only with `bypass` do any bridge
     a part that has a gradient."""
@@ -88,19 +97,17 @@ def replayed_repairs(model: Model, images: Tensor, bypass: bool) -> list[Repair]
     loops = len(few) > 1 and len(Heads().steps(tape, *output.logits.shape)) >= len(few)
     if shadow and not shadow.causes:  # the output is that head, and reading it needs no tape
         tap = None
-    repairs = [
-        Replayed(tap),
-        Replayed(None),
-        Replayed(tap, Mends(ripples=True)),
-        Replayed(tap, Mends(ripples=True), smooth=True),
-        Replayed(Heads(slice(1)), Mends(ripples=True)),
-        Replayed(Heads(slice(-1, None)), Mends(ripples=True)),
-        *(Replayed(tap, Mends(ripples=True, thresholds=True, width=share)) for share in WIDTHS),
-        Replayed(tap, Mends(ripples=True, bypass=True)),
-        Replayed(tap, Mends(ripples=True, bypass=True), smooth=True),
-    ]
-    if not isinstance(tap, Heads):
-        repairs[:2] = repairs[1::-1]
+    seen = _kinds_met(model, few[:2], tap)
+    repairs = [Replayed(tap), Replayed(None)] if isinstance(tap, Heads) else [Replayed(None), Replayed(tap)]
+    if tap is None:
+        repairs.pop()
+    if "ripple" in seen:
+        repairs.append(Replayed(tap, Mends(ripples=True)))
+    repairs.append(Replayed(tap, Mends(ripples=True), smooth=True))
+    repairs += [Replayed(Heads(chosen), Mends(ripples=True)) for chosen in (slice(1), slice(-1, None))]
+    if "threshold" in seen:
+        repairs += [Replayed(tap, Mends(ripples=True, thresholds=True, width=share)) for share in WIDTHS]
+    repairs += [Replayed(tap, Mends(ripples=True, bypass=True), smooth=smooth) for smooth in (False, True)]
     repairs = [replace(repair, singly=model.one_at_a_time) for repair in repairs]
     if loops:
         repairs += [Replayed(Heads(), Mends(ripples=True, bypass=bridges), singly=True) for bridges in (False, True)]
