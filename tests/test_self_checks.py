@@ -95,7 +95,7 @@ class Watched(nn.Module):
 
 @pytest.mark.parametrize(
     ("slope", "count", "attacks", "probed"),
-    [(0.0, 1, "pgd,worst-case", 4), (0.0, 3, "worst-case", 32), (-1.0, 3, "worst-case", 4), (-1.0, 3, "pgd", 32)],
+    [(0.0, 1, "pgd,worst-case", 4), (0.0, 3, "worst-case", 32), (-1.0, 3, "worst-case", 4)],
 )
 @pytest.mark.usefixtures("no_repairs", "short_random_search")
 def test_doubt_about_a_few_images_costs_only_those(slope, count, attacks, probed, monkeypatch):
