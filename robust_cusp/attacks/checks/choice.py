@@ -47,7 +47,7 @@ def chosen_views(
     relatives = [Relative(choice.exact.unaligned(), kind) for kind, choice in inner]
     ranked = raced(plain, relatives, region.centre, labels, in_doubt, has_gradient)
     winner, repaired = ranked[0], [view for view in ranked if view is not plain]
-    exact = winner
+    exact = winner = _faithful(winner, repaired, region.centre, labels, generator)
     if has_gradient and winner is not plain:
         entitled = next((view for view in ranked if not _is_guess(view, region.centre)), plain) if in_doubt else plain
         if entitled is not winner and _is_sound(plain.scale_free(), region, labels, generator):
@@ -55,13 +55,14 @@ def chosen_views(
 
     contenders = []
     if exact is plain and winner is not plain:
-        contenders.append(repaired.pop(0))
+        contenders.append(winner)
     elif exact is not plain and has_gradient:
         contenders.append(plain.scale_free())
     for relative, (_, choice) in zip(relatives, inner, strict=True):
         if exact.repair is relative:
             contenders += [_through(exact, relative, view) for view in choice.contenders]
-    return Choice(exact, tuple(contenders), tuple(view for view in repaired if view is not exact))
+    runners_up = (view for view in repaired if all(view is not taken for taken in (exact, *contenders)))
+    return Choice(exact, tuple(contenders), tuple(runners_up))
 
 
 def view_of(relative: Model, images: Tensor, labels: Tensor) -> View:
@@ -99,6 +100,17 @@ def _choice_for(relative: Model, region: Region, labels: Tensor, generator: torc
 def _through(view: View, relative: Relative, inner: View) -> View:
     """`view`, with another view of the relative from which it takes its gradient."""
     return replace(view, repair=replace(relative, view=inner.unaligned()), spread=inner.spread).scale_free()
+
+
+def _faithful(winner: View, repaired: list[View], images: Tensor, labels: Tensor, generator: torch.Generator) -> View:
+    """A repair that makes up its own values gives way to one that keeps the model's, if its own are too far off."""
+    if not (winner.repair and winner.repair.smooth):
+        return winner
+    on_real_values = next((view for view in repaired if view.repair and not view.repair.smooth), None)
+    few = slice(_TESTED_IMAGES)
+    if on_real_values and jumps_at_the_boundary(winner, images[few], labels[few], generator):
+        return on_real_values
+    return winner
 
 
 def _is_guess(view: View, images: Tensor) -> bool:
