@@ -69,6 +69,20 @@ class _Stages:
         attempt = partial(attempts.polish, steps=steps, first_step=first_step, softness=softness)
         return self.budgeted("soft-targeted", attempt, share, rivals=1)
 
+    def contenders(self) -> list[Stage]:
+        """Early, since the long runs would be wasted on what only these can break."""
+        return [self.targeted(view, 30, (0.3, 0.01), share=0.5, rivals=3) for view in self.diagnosis.contenders]
+
+    def other_views(self) -> list[Stage]:
+        plan = []
+        for view in self.diagnosis.contenders:
+            plan.append(self.budgeted("soft-targeted", partial(attempts.balanced, view=view, steps=40), 0.15, rivals=2))
+            if view.repair is None and self.effort != "quick":
+                plan.append(self.targeted(view, 100, (0.7, 0.01), share=0.05, rivals=2))
+        if plan and self.effort != "quick":
+            plan.append(self.polish(20, 0.2, (0.03, 0.005), share=0.04))
+        return plan + [self.targeted(view, 30, SHARP, share=0.5, rivals=3) for view in self.diagnosis.runners_up]
+
     def for_everyone(self, name: str, attempt: Attempt) -> Stage:
         return replace(self.budgeted(name, attempt, 0.2, rivals=1), assured=int(self.effort != "quick"), in_doubt=None)
 
@@ -97,7 +111,23 @@ class _Stages:
 
 def stages(effort: str, diagnosis: Diagnosis, images: float, threat: Threat) -> list[Stage]:
     make = _Stages(effort, diagnosis, images)
-    return make.openers() + (_sparse(make, threat) if threat.kind == "sparse" else _dense(make))
+    if threat.kind == "sparse":
+        return make.openers() + _sparse(make, threat)
+    # Doubt brings back the whole search, since the gradient may then be of no use at all.
+    is_short = diagnosis.is_noisy and effort != "thorough" and not diagnosis.doubted
+    return make.openers() + (_noisy(make) if is_short else _dense(make))
+
+
+def _noisy(make: _Stages) -> list[Stage]:
+    """Averaged gradients alone: the noise drowns what random search, restarts and fine steps would gain."""
+    view = make.diagnosis.exact.scale_free()
+    return [
+        replace(make.targeted(view, 12, (0.3, 0.01), share=0.2, rivals=3), assured=2),
+        *make.contenders(),
+        make.polish(30, 0.8, (0.08, 0.008), share=0.1),
+        *make.other_views(),
+        make.square(1000, 1500, share=0, in_doubt=0.3),
+    ]
 
 
 def _dense(make: _Stages) -> list[Stage]:
@@ -106,6 +136,7 @@ def _dense(make: _Stages) -> list[Stage]:
     exact, fast = diagnosis.exact.scale_free(), diagnosis.fast.scale_free()
     plan = [
         replace(make.targeted(fast, 8, (0.4, 0.01), 0.5, rivals=9), assured=1 if quick else 9 if thorough else 3),
+        *make.contenders(),
         # Before any polish, which serves the closest rival alone, and would hide how far the others can still come.
         make.targeted(fast, 12 if quick else 24, (0.3, 0.01), 0.25, rivals=4),
         make.polish(15, 0.6, (0.08, 0.008), 0.15),
@@ -123,7 +154,7 @@ def _dense(make: _Stages) -> list[Stage]:
     refining = make.square(200 if quick else 1000, 1500, 0.08, 0, None if exact.repair or thorough else 150)
     return [
         *plan,
-        *(make.targeted(view, 30, SHARP, 0.5, rivals=3) for view in diagnosis.others),
+        *make.other_views(),
         make.for_everyone("smoothed", attempts.smoothed),
         make.budgeted("smoothed", attempts.smoothed, 0.05, rivals=3),
         make.for_everyone("boundary", partial(attempts.boundary, rounds=1)),
@@ -161,13 +192,23 @@ def _sparse(make: _Stages, threat: Threat) -> list[Stage]:
     return [
         replace(restarts(1, 8, 0.5, rivals=9), assured=1 if make.effort == "quick" else 3),
         replace(trades(4, 0.3), assured=1),
+        *make.contenders(),
         *one_round() * rounds,
-        *(make.targeted(view, 30, SHARP, 0.5, rivals=3) for view in make.diagnosis.others),
+        *make.other_views(),
         make.polish(40, 0.1, (0.03, 0.001), 0.04),
         make.square(300, 200, 0.05, 0, patience=100),
         make.square(1000 * rounds, 0, 0, 0.1),
         *[Stage("every-pixel", attempts.every_pixel)] * (make.effort == "thorough" and threat.is_whole),
     ]
+
+
+def unbudgeted(plan: list[Stage]) -> list[Stage]:
+    """For a few suspect images: each is sent every stage that doubt about the whole model could have sent it."""
+
+    def is_run_in_doubt(stage: Stage) -> bool:
+        return stage.in_doubt is None or stage.in_doubt.probes > 0 or stage.gradient_free
+
+    return [replace(stage, budget=None) if is_run_in_doubt(stage) else stage for stage in plan]
 
 
 def widened(plan: list[Stage]) -> list[Stage]:
