@@ -5,10 +5,9 @@ from functools import partial
 import pytest
 from jinja2 import Environment, FileSystemBytecodeCache
 from launching import Launcher, fork_server
+from shortcuts import shorten_adaptive, shorten_random_search
 
 import robust_cusp.api.sweeps  # noqa: F401 (before `no_figures` can replace a name that it imports)
-from robust_cusp.attacks.adaptive import stages as adaptive_stages
-from robust_cusp.attacks.worst_case import attempts, eight_bit
 from robust_cusp.cli.app import main
 from robust_cusp.models.queries import meter
 from robust_cusp.report.style import CaptionedFigure
@@ -95,15 +94,12 @@ def short_fits(monkeypatch):
 
 @pytest.fixture
 def short_random_search(monkeypatch):
-    """worst-case and adaptive spend most of their time on random search of the images that nothing can break. This
-    leaves it a tenth of its queries. Not for tests that it finds something, or that it raises no false doubt."""
+    shorten_random_search(monkeypatch)
 
-    def shortened(search):
-        return lambda *given, queries, **more: search(*given, queries=queries // 10, **more)
 
-    for module in (attempts, adaptive_stages):
-        monkeypatch.setattr(module, "random_search", shortened(module.random_search))
-    monkeypatch.setattr(eight_bit, "_QUERIES", eight_bit._QUERIES // 10)
+@pytest.fixture
+def short_adaptive(monkeypatch):
+    shorten_adaptive(monkeypatch)
 
 
 @pytest.fixture

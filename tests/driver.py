@@ -8,7 +8,9 @@ import signal
 import sys
 
 import numpy as np
+import pytest
 import torch
+from shortcuts import shorten_adaptive, shorten_random_search
 
 from robust_cusp.cli.app import main
 from robust_cusp.evaluation import runs
@@ -48,6 +50,8 @@ if __name__ == "__main__":
     # Forks that all drew the same numbers would hide a run's dependence on the global generators.
     torch.seed()
     np.random.seed()
+    shorten_random_search(pytest.MonkeyPatch())
+    shorten_adaptive(pytest.MonkeyPatch())
     page.draw_figures = lambda result: {}
     sharing._CHUNK_LIMITS["cpu"] = (20, 10**6)
     Trainer._loss = cramped

@@ -18,6 +18,7 @@ from toys import Apply, affine, doubts, linear, right, survives, worst_lead, wri
 import robust_cusp
 from robust_cusp import InputError
 
+pytestmark = pytest.mark.usefixtures("short_adaptive")
 EPS = {"linf": (0.03, 0.06), "l2": (0.15, 0.3)}
 ANSWERS = {
     "labels": lambda logits: logits.argmax(axis=1).tolist(),

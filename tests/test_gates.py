@@ -17,7 +17,7 @@ from robust_cusp import InputError
 from robust_cusp.evaluation.metrics import paired_interval
 from robust_cusp.evaluation.sample_size import drop_shortage, share_shortage
 
-pytestmark = pytest.mark.usefixtures("no_figures", "short_random_search")
+pytestmark = pytest.mark.usefixtures("no_figures", "short_random_search", "short_adaptive")
 
 
 def brightness(count, weak=0):

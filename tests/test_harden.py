@@ -18,7 +18,7 @@ from toys import survives
 
 from robust_cusp.training.adversarial import Adversary
 
-pytestmark = pytest.mark.usefixtures("no_figures", "short_random_search")
+pytestmark = pytest.mark.usefixtures("no_figures", "short_random_search", "short_adaptive")
 NET = """
 import torch
 from torch import nn

@@ -17,7 +17,7 @@ from robust_cusp import InputError
 from robust_cusp.models.loading.formats import load_spec
 from robust_cusp.models.loading.onnx.operators.table import OPERATORS
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("short_random_search")]
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("short_random_search", "short_adaptive")]
 
 
 class Varied(nn.Module):

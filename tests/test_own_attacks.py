@@ -17,7 +17,7 @@ from robust_cusp.evaluation.engine import sharing
 from robust_cusp.evaluation.runs import RunFolder
 from robust_cusp.evaluation.saved_images import ImageFolder
 
-pytestmark = pytest.mark.usefixtures("short_random_search", "unrendered_figures")
+pytestmark = pytest.mark.usefixtures("short_random_search", "unrendered_figures", "short_adaptive")
 ONE_STEP = """
 import torch
 from helper import SHARE

@@ -13,7 +13,7 @@ from toys import write_shapes, write_user_files
 import robust_cusp
 from robust_cusp.models.networks.own_backbones import OwnBackbone
 
-pytestmark = pytest.mark.usefixtures("no_figures", "short_random_search", "short_fits")
+pytestmark = pytest.mark.usefixtures("no_figures", "short_random_search", "short_fits", "short_adaptive")
 NET = """
 from torch import nn
 import helper

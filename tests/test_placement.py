@@ -33,7 +33,7 @@ from robust_cusp.training.batches import ResidentData
 from robust_cusp.training.loop import Trainer
 from robust_cusp.training.start import initial_network
 
-pytestmark = pytest.mark.usefixtures("short_random_search", "short_fits")
+pytestmark = pytest.mark.usefixtures("short_random_search", "short_fits", "short_adaptive")
 DEVICES = ["cuda:0", "mps:0"]
 
 

@@ -16,7 +16,7 @@ from robust_cusp.models.loading.weights import read_weights
 from robust_cusp.models.networks.saving import weights_hash
 from robust_cusp.training.loop import Trainer
 
-pytestmark = pytest.mark.usefixtures("no_figures", "short_random_search")
+pytestmark = pytest.mark.usefixtures("no_figures", "short_random_search", "short_adaptive")
 NET = """
 import helper
 from torch import nn

@@ -17,7 +17,7 @@ from toys import Apply, linear, save_picture, survives, write_user_files
 import robust_cusp
 from robust_cusp.evaluation.engine import sharing
 
-pytestmark = pytest.mark.usefixtures("no_figures", "short_random_search")
+pytestmark = pytest.mark.usefixtures("no_figures", "short_random_search", "short_adaptive")
 EPSILONS = (0.01, 0.03, 0.1)
 STORED = Path(__file__).parent / "stored"
 

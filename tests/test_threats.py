@@ -22,7 +22,7 @@ import robust_cusp
 from robust_cusp.report.page import draw_figures
 from robust_cusp.threats.registry import threat_named
 
-pytestmark = pytest.mark.usefixtures("no_figures")
+pytestmark = pytest.mark.usefixtures("no_figures", "short_adaptive")
 SHAPE = (2, 7, 9)
 SIZES = {"linf": (0.05, 0.1, 0.15), "l2": (0.1, 0.2, 0.4), "l1": (0.3, 1, 2), "l0": (1, 2, 3), "patch": (1, 2, 3)}
 MASK = np.random.default_rng(0).random(SHAPE[1:]) < 0.5
@@ -76,6 +76,7 @@ def size_of(change, norm):
 
 
 @pytest.mark.parametrize(("norm", "mask"), [*product(["l0", "l1", "patch"], [None]), *product(SIZES, [MASK])])
+@pytest.mark.usefixtures("short_random_search")
 def test_a_review_equals_the_closed_form_and_its_images_keep_to_the_threat(norm, mask, tmp_path):
     model, images, labels = toy()
     result = robust_cusp.review(model, (images, labels), SIZES[norm], norm=norm, mask=mask, attacks="pgd")

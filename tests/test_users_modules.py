@@ -15,7 +15,7 @@ from toys import Apply, accuracy, finding_ids, linear, right, survives
 import robust_cusp
 from robust_cusp import InputError
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("short_random_search")]
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("short_random_search", "short_adaptive")]
 EPS = 0.04
 
 

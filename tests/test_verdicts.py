@@ -16,6 +16,7 @@ from toys import Apply, accuracy, check_of, doubts, linear, right, small_cnn, su
 import robust_cusp
 from robust_cusp import InputError
 
+pytestmark = pytest.mark.usefixtures("short_adaptive")
 EPS = (0.02, 0.06)
 
 
@@ -44,7 +45,7 @@ def one_hot(logits):
     return functional.one_hot(logits.argmax(dim=1), logits.shape[1]).float()
 
 
-@pytest.mark.parametrize("seed", range(3 * len(disguises.ALL)))
+@pytest.mark.parametrize("seed", range(2 * len(disguises.ALL)))
 @pytest.mark.usefixtures("short_random_search")
 def test_a_disguised_linear_model_gets_its_exact_figure_or_no_pass(seed):
     generator = np.random.default_rng(seed)

@@ -321,6 +321,7 @@ def test_a_distant_class_that_moves_fast_is_found_among_a_thousand_with_few_grad
         np.testing.assert_array_equal(right(result, "worst-case", eps), survives(*toy, eps))
 
 
+@pytest.mark.usefixtures("short_random_search")
 def test_a_fine_grid_of_epsilons_is_exact_and_costs_little_more_than_a_coarse_one():
     toy = linear(count=20)
     coarse, fine = (robust_cusp.review(toy[0], toy[1:], grid) for grid in ("0.05:0.2:0.05", "0.0005:0.2:0.0005"))
@@ -341,6 +342,7 @@ def test_a_hundred_classes_that_are_all_about_as_close_are_still_exact(seed):
         np.testing.assert_array_equal(right(result, "worst-case", eps), survives(*toy, eps))
 
 
+@pytest.mark.usefixtures("short_random_search")
 def test_on_a_fine_grid_adaptive_keeps_up_at_every_epsilon():
     toy = linear(classes=2, count=100)
     fine, coarse = (

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -19,7 +19,6 @@ from robust_cusp.attacks.registry import ADAPTIVE, ATTACKS, OUTSIDERS, WORST_CAS
 from robust_cusp.evaluation.preparation.preflight import first_images
 from robust_cusp.evaluation.preparation.subjects import Subject
 from robust_cusp.evaluation.settings import SweepSettings
-from robust_cusp.runtime.context import Journal, NoJournal
 from robust_cusp.runtime.devices import private_randomness
 from robust_cusp.scores.catalogue import GUIDES
 from robust_cusp.threats.registry import THREATS
@@ -38,9 +37,6 @@ class Plan:
     settings: SweepSettings
     known: Mapping[str, Attack]
     """The registry's attacks, and the user's."""
-    journal: Journal = field(default_factory=NoJournal)
-    work: str = ""
-    """What its stored answers are filed under."""
     rivals: int = 0
     """How many other models the run has."""
 
