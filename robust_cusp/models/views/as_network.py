@@ -1,4 +1,4 @@
-"""A user's model in the form of our networks, for training it and for the scores that read features."""
+"""A user's model in the form of our networks, for the scores that read features."""
 
 from dataclasses import replace
 
@@ -11,17 +11,13 @@ from robust_cusp.models.output import Output
 
 
 class AsNetwork(nn.Module):
-    def __init__(self, model: Model, classifier: str | None = None) -> None:
+    def __init__(self, model: Model, classifier: str) -> None:
         """The features are what the layer `classifier` reads."""
         super().__init__()
         self.model, self.inner, self.classifier = model, model.module, classifier
         self.training = False
 
     def forward(self, images: Tensor) -> Output:
-        # In training, some add auxiliary outputs to their one tensor.
-        model = replace(self.model, output=None) if self.training and not self.model.output else self.model
-        if self.classifier is None:
-            return model(images)
         with inputs_of(self.inner.get_submodule(self.classifier)) as seen:
-            output = model(images)
+            output = self.model(images)
         return replace(output, features=torch.cat(seen).float().to(images.device))
