@@ -61,13 +61,13 @@ def in_float16(path, keep_io_types=True):
     return f"{path}-16.onnx"
 
 
-def quantised(path, images, form):
+def quantised(path, images, form, reduce_range=True):
     name, target = onnx.load(path).graph.input[0].name, f"{path}-{form}.onnx"
     batches = iter([{name: image.numpy()} for image in images.split(1)])
     if form == "dynamic":
         quantization.quantize_dynamic(path, target, weight_type=quantization.QuantType.QUInt8)
     else:
         reader = type("Reader", (), {"get_next": lambda _: next(batches, None)})()
-        options = {"quant_format": quantization.QuantFormat[form], "per_channel": True, "reduce_range": True}
+        options = {"quant_format": quantization.QuantFormat[form], "per_channel": True, "reduce_range": reduce_range}
         quantization.quantize_static(path, target, reader, activation_type=quantization.QuantType.QUInt8, **options)
     return target

@@ -80,6 +80,7 @@ def test_whole_numbers_in_arrays_stay_output_numbers(form):
         (("leaf, rust", "green"), ["leaf", "leaf, rust"], "both match"),
         (("healthy", "rusts", "blights"), ["blight", "healthy", "rust"], "no class called 'blight'"),
         (("dog", "cat", "bird"), ["cat", "dgo"], "no class called 'dgo'"),
+        (("ant", "cat", "dog"), ["Hund", "Katze", "ant"], "no class called 'Hund'"),
     ],
 )
 def test_a_name_that_leaves_the_output_open_stops_the_run(own, labels, cause):
@@ -95,6 +96,15 @@ def test_where_the_data_has_numbers_and_names_the_names_decide_and_the_numbers_s
     images = np.arange(2, 14, dtype=np.uint8).reshape(3, 2, 2)
     np.savez("d.npz", x=images, y=[0, 1, 2], classes=["crane", "tench", "crane"])
     assert outputs_of("d.npz", tuple(own)) == wanted
+
+
+def test_a_whole_name_outweighs_a_number_and_an_unknown_name_hides_no_contradiction():
+    images = np.arange(2, 14, dtype=np.uint8).reshape(3, 2, 2)
+    np.savez("d.npz", x=images, y=[0, 1, 2], classes=["apple", "apple, rotten", "pear"])
+    assert outputs_of("d.npz", ("apple, rotten", "apple", "pear")) == [1, 0, 2]
+    assert outputs_of("d.npz", ("apple", "apple, rotten", "pears")) == [0, 1, 2]
+    with pytest.raises(InputError, match="no class called 'pear'"):
+        outputs_of("d.npz", ("apple, rotten", "apple", "pears"))
 
 
 @pytest.mark.parametrize(

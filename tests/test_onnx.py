@@ -112,6 +112,21 @@ def test_each_family_has_its_gradients_however_the_file_was_converted(family, op
         assert gradient_error(copy, model, images) < allowed and copy.takes_any_batch, file
 
 
+def test_sums_that_saturate_in_onnxruntime_are_no_fault_of_the_copy(tmp_path):
+    model, images = of_family("MobileNetV3"), torch.rand(3, 3, SIDE, SIDE)
+    path = quantised(exported(model, images, tmp_path / "net.onnx"), images, "QOperator", reduce_range=False)
+    assert gradient_error(copy_of(path, images), model, images) < 1
+
+
+@pytest.mark.parametrize("end", [lambda z: (100 * z).softmax(dim=1), lambda z: z.argmax(dim=1)])
+def test_a_graph_for_one_image_that_would_mix_a_batch_gets_one_at_a_time(end, tmp_path):
+    model, images, _ = linear(count=3)
+    whitened = nn.Sequential(Apply(lambda x: 0.5 + (x - x.mean()) / 100 + x - 0.5), model, Apply(end))
+    assert (
+        copy_of(exported(whitened, images[:1], tmp_path / "net.onnx", any_batch=False), images).takes_any_batch is False
+    )
+
+
 FORMS = {
     "plain": (lambda model: model, lambda images: images, {}),
     "one image": (lambda model: model, lambda images: images[:1], {"any_batch": False}),
@@ -223,7 +238,9 @@ def written(folder, before=(), after=(), shape=("n", 3, 6, 6), constants=None, m
     tensors = [numpy_helper.from_array(np.asarray(one), name) for name, one in weights.items()]
     inputs, outputs = [value("x", shape), *more.get("inputs", ())], more.get("outputs", [value("out")])
     graph = helper.make_graph(nodes[:: more.get("order", 1)], "toy", inputs, outputs, tensors)
-    opsets = [helper.make_opsetid(*pair) for pair in (("", 21), ("ai.onnx.ml", 2), ("com.microsoft", 1))]
+    opsets = [
+        helper.make_opsetid(*pair) for pair in (("", more.get("opset", 21)), ("ai.onnx.ml", 2), ("com.microsoft", 1))
+    ]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     helper.set_model_props(model, metadata or {})
     onnx.save(model, folder / "toy.onnx")
@@ -268,6 +285,10 @@ ODD_FILES = {
     "rows of pixels": to_channels_first(1, 36, 3),
     "no batch axis, channels last": to_channels_first(6, 6, 3),
     "keep_prob": {"before": [make_node("Mul", ["x", "keep_prob"], ["pixels"])], "inputs": [value("keep_prob", ())]},
+    "dropout with an unused mask": {
+        "after": [make_node("Dropout", ["z"], ["kept", "mask"]), make_node("Softmax", ["kept"], ["out"])],
+        "opset": 9,
+    },
     "unsorted nodes": {"order": -1},
     "scores in a map": scores_in_a_map(classlabels_int64s=range(4)),
     "a name beside the scores": {"after": NAMING, "outputs": [value("name", None, TensorProto.STRING), value("z")]},
@@ -300,6 +321,11 @@ def test_class_names_in_the_file_are_matched_to_the_folders(how, tmp_path):
         save_picture(image, tmp_path / "data" / NAMES[label] / f"{index}.png")
     result = attacked(written(tmp_path, **how), str(tmp_path / "data"), queries=10)
     assert accuracy(result, "clean") == survives(*TOY, 0).mean()
+
+
+def test_options_override_wrong_metadata(tmp_path):
+    path = written(tmp_path, metadata=ODD_FILES["pixels to 255, blue first"]["metadata"])
+    assert accuracy(attacked(path, mean=0, std=1, no_bgr=True), "worst-case") == survives(*TOY, EPS).mean()
 
 
 def test_a_second_input_is_named_as_the_cause(tmp_path):

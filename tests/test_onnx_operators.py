@@ -126,6 +126,11 @@ def test_resize_in_its_old_forms(kind, opset):
         assert_as_onnxruntime(kind, [floats(1, 2, 7, 8), np.float32([1, 1, scale, scale])], version=opset, mode=mode)
 
 
+@pytest.mark.parametrize("kind", [kind for kind in OPERATORS if kind.startswith("Reduce")])
+def test_reductions_with_their_axes_as_an_attribute(kind):
+    assert_as_onnxruntime(kind, [np.abs(floats(2, 3, 4))], version=11, axes=[1], keepdims=0)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_windows(seed):
     draw = np.random.default_rng(seed).integers

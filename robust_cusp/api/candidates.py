@@ -140,7 +140,9 @@ def _loaded(options: Options) -> LoadedModel:
             f"{shown} brings its own {'weights' if file else 'normalisation'}. Leave that option out for it."
         )
     model = load_spec(spec, _weights_file(file), bool(options.trust_model), key)
-    model = replace(model, output=output, bgr=model.bgr or (bool(options.bgr) and not ours))
+    if options.bgr and options.no_bgr:
+        raise InputError("--bgr and --no-bgr contradict each other. Give one.")
+    model = replace(model, output=output, bgr=(model.bgr or (bool(options.bgr) and not ours)) and not options.no_bgr)
     if mean or std:
         model = replace(model, mean=mean or (), std=std or ())
     return replace(model, name=name or model.name, preprocessing=preprocessing_of(options, model.preprocessing))

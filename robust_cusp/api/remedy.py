@@ -13,6 +13,7 @@ from robust_cusp.report.steps import TRAINING_IMAGES
 _OF_ONE_MODEL = ("model", "weights", "weights_key", "output", "mean", "std")
 _AS_TYPED = (
     "bgr",
+    "no_bgr",
     "trust_model",
     "encoding",
     "classes",

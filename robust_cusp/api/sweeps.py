@@ -28,7 +28,7 @@ from robust_cusp.data.split import Split
 from robust_cusp.errors import InputError, exits_refused
 from robust_cusp.evaluation.engine.meters import total_queries
 from robust_cusp.evaluation.engine.sweep import Evaluation
-from robust_cusp.evaluation.preparation.settling import settled
+from robust_cusp.evaluation.preparation.settling import fully_loaded
 from robust_cusp.evaluation.preparation.subjects import Candidate
 from robust_cusp.evaluation.records import TRAINED
 from robust_cusp.evaluation.results import Sweep
@@ -112,7 +112,7 @@ def run_sweep(
         with private_randomness(settings.seed, torch.device("cpu")):  # a model built without weights starts at random
             models, surrogates = candidates.load_models(options), candidates.load_surrogates(options)
         entrants = candidates.given_candidates(models, dataset, scores, bool(options.classes))
-        entrants = [replace(settled(entrant), surrogates=surrogates) for entrant in entrants]
+        entrants = [replace(fully_loaded(entrant), surrogates=surrogates) for entrant in entrants]
         dataset = entrants[0].dataset
     else:
         data = partition(dataset, candidates.preprocessing_of(options))

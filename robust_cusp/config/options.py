@@ -95,6 +95,8 @@ class Options(BaseModel, frozen=True, extra="forbid"):
         "Which of the model's outputs holds the logits: a name, or a position from 0.", True)] = None
     bgr: Annotated[bool | None, Option("Your model", _LOADERS, "", v.flag,
         "The model takes blue first, as OpenCV reads pictures.")] = None
+    no_bgr: Annotated[bool | None, Option("Your model", _LOADERS, "", v.flag,
+        "The model takes red first, whatever its file says.")] = None
     mean: Annotated[tuple[Channels, ...] | None, Option("Your model", _LOADERS, "VALUES", v.channels_of_each,
         "Normalisation to put inside the model, such as 0.49,0.48,0.45.", True)] = None
     std: Annotated[tuple[Channels, ...] | None, Option("Your model", _LOADERS, "VALUES", v.channels_of_each,

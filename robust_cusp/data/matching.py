@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from robust_cusp.errors import InputError
@@ -53,13 +53,27 @@ class OutputNames:
         return {name: outputs[0] for name, outputs in found.items()}
 
     def renumbered(self, names: Mapping[int, str]) -> dict[int, int] | None:
-        """For labels that have both a number and a name: the output of each, or None if a name is unknown. A number
-        stands wherever its output can go by that name, which also settles an ambiguous one."""
-        if not all(map(self.possible, names.values())):
+        """For labels that have both a number and a name: the output of each, or None if the numbers stand. A number
+        settles a name that is ambiguous, or that the data gives to several classes."""
+        uses = Counter(names.values())
+        moved = {
+            label: name
+            for label, name in names.items()
+            if self.possible(name) and label not in (self.meant(name) if uses[name] == 1 else self.possible(name))
+        }
+        if not moved:
             return None
-        moved = {label: name for label, name in names.items() if label not in self.possible(name)}
         found = self.matched(moved.values())
-        return {label: found[name] if label in moved else label for label, name in names.items()}
+        outputs = {label: found[name] if label in moved else label for label, name in names.items()}
+        unknown = [name for name in names.values() if not self.possible(name)]
+        if unknown or len(set(outputs.values())) < len(outputs):
+            label, name = next(iter(moved.items()))
+            other = f"the model has no class called {unknown[0]!r}" if unknown else "two classes match one output"
+            raise InputError(
+                f"The data's class {name!r} has the number {label}, but is the model's output {found[name]}, and "
+                f"{other}. Name the classes as the model does, or list them in the order of its outputs with --classes."
+            )
+        return outputs
 
 
 def _first_part(name: str) -> str:

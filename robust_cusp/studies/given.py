@@ -10,7 +10,7 @@ from robust_cusp.data.preprocessing import Preprocessing
 from robust_cusp.data.split import Dataset, Split
 from robust_cusp.errors import InputError
 from robust_cusp.evaluation.preparation.preflight import first_images
-from robust_cusp.evaluation.preparation.settling import settled
+from robust_cusp.evaluation.preparation.settling import fully_loaded
 from robust_cusp.evaluation.preparation.subjects import Candidate, as_model_sees, prepare
 from robust_cusp.evaluation.settings import SweepSettings
 from robust_cusp.models.features import classifier_layer
@@ -27,7 +27,7 @@ def given_scorer(
     candidate: Candidate, other: Dataset | None, settings: SweepSettings, runtime: Runtime, loans: ExitStack
 ) -> Scorer:
     """After the checks of a review. With a training part in the data, it also gets the scores fitted on features."""
-    candidate = settled(candidate)
+    candidate = fully_loaded(candidate)
     subject = prepare(candidate, settings, runtime, None, loans)
     model, images, seen = subject.model, first_images(subject.split, runtime.device), candidate.seen
     with torch.no_grad():

@@ -5,13 +5,16 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+_EVIDENTLY_PRUNED = 0.02
+"""The share of zeros in a matrix that chance and float16 do not explain."""
+
 
 def pruned_entries(module: nn.Module) -> list[tuple[nn.Parameter, Tensor]]:
     """Each weight that has some, and where they are. A tensor of nothing but zeros may just have started so: it counts
     only if it is a matrix or kernel, and others of those are pruned too."""
     zeros = [(weight, weight == 0) for weight in module.parameters() if weight.is_floating_point()]
     in_part = [(weight, is_zero) for weight, is_zero in zeros if is_zero.any() and not is_zero.all()]
-    if not any(weight.ndim > 1 for weight, _ in in_part):
+    if not any(weight.ndim > 1 and is_zero.float().mean() > _EVIDENTLY_PRUNED for weight, is_zero in in_part):
         return in_part
     return in_part + [(weight, is_zero) for weight, is_zero in zeros if weight.ndim > 1 and is_zero.all()]
 

@@ -18,7 +18,9 @@ def outputs_of_labels(dataset: Dataset, own: tuple[str, ...], outputs: int) -> d
     present = np.unique(np.concatenate([split.labels for split in (dataset.test, dataset.train) if split])).tolist()
     if dataset.labels_from_numerals:
         numerals = ["" if (number := class_number(name)) is None else str(number) for name in own]
-        found = OutputNames(numerals).renumbered({label: str(label) for label in present})
+        # Numbers that the model does not all have as names are the numbers of its outputs.
+        are_names = set(map(str, present)) <= set(numerals)
+        found = OutputNames(numerals).renumbered({label: str(label) for label in present}) if are_names else None
     elif any(names[label] != str(label) for label in present):
         found = OutputNames(own).renumbered({label: names[label] for label in present})
     else:
@@ -33,14 +35,18 @@ def _by_name(names: tuple[str, ...], own: tuple[str, ...], outputs: int) -> dict
         return _by_wordnet_id(names, own, outputs)
     unknown = [name for name in names if name not in found]
     left = sorted(set(range(outputs)) - set(found.values()))
-    if len(left) > outputs - len(found):
+    if len(set(found.values())) < len(found):
         shared = [name for name in found if list(found.values()).count(found[name]) > 1]
         raise InputError(
             f"The data's class {shared[0]!r} and another both match the model's {own[found[shared[0]]]!r}. Name the "
             "classes as the model does, or list them in the order of its outputs with --classes."
         )
-    named = [own[output].casefold() for output in left if own[output] != str(output)]
-    if unknown and (len(unknown) != len(left) or named != sorted(named)):
+    # Several are paired only with outputs that have no names, or where all else is in alphabetical order too.
+    are_unnamed = all(own[output] == str(output) for output in left)
+    is_alphabetical = [name.casefold() for name in own] == sorted(name.casefold() for name in own) and all(
+        names.index(name) == output for name, output in found.items()
+    )
+    if unknown and (len(unknown) != len(left) or not (len(left) == 1 or are_unnamed or is_alphabetical)):
         raise InputError(
             f"The model has no class called {unknown[0]!r}, though it has {next(iter(found))!r}. Name the classes as "
             "the model does, or list them in the order of its outputs with --classes."

@@ -60,7 +60,7 @@ def _in_torch(surrogate: LoadedModel, images: Tensor, labels: Tensor) -> LoadedM
     if surrogate.settle:
         surrogate = surrogate.settle(surrogate, images.cpu(), labels.cpu())
     if surrogate.access != "weights":
-        raise _NoGradients(f"The surrogate {surrogate.name!r} has no gradients. {surrogate.notes[-1]}")
+        raise _NoGradients(f"The surrogate {surrogate.name!r} has no gradients. {' '.join(surrogate.notes)}")
     return replace(surrogate, forward=surrogate.twin[1]) if surrogate.twin else surrogate
 
 

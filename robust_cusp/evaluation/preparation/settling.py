@@ -12,7 +12,7 @@ from robust_cusp.evaluation.preparation.subjects import Candidate
 _TRIED_IMAGES = 64
 
 
-def settled(candidate: Candidate) -> Candidate:
+def fully_loaded(candidate: Candidate) -> Candidate:
     """This may change what access the model allows, so it comes before a run is planned."""
     loaded, dataset, cpu = candidate.loaded, candidate.dataset, torch.device("cpu")
     if loaded.settle is None:

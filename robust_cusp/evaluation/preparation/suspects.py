@@ -158,7 +158,7 @@ def _suspects(trial: Trial) -> Iterator[tuple[str, Guess]]:
 
         return trial.guess(change)
 
-    swapped = "leave --bgr out" if loaded.bgr else "give --bgr"
+    swapped = "leave --bgr out, or give --no-bgr if its file asks for blue first" if loaded.bgr else "give --bgr"
     if channels == 3:
         yield f"red and blue swapped: {swapped}", trial.guess(lambda images: images.flip(1))
     for name, (mean, std) in known.items():

@@ -28,7 +28,7 @@ def load_onnx(path: Path) -> LoadedModel:
         model = read_model(path)
         images, notes = image_input(model, path)
         class_names = without_maps(model)
-        session = Session(model, path, form := InputForm(images))
+        session = Session(model, path, form := InputForm(images, model.graph.output))
     except InputError:
         raise
     except Exception as error:  # the two libraries have many kinds

@@ -77,6 +77,7 @@ class Graph(nn.Module):
         needed = nodes.in_order(graph.node, outputs)
         used = {name for node in needed for name in nodes.inputs_of(node)} | set(outputs)
         constants: dict[str, Any] = {one.name: nodes.as_tensor(one) for one in graph.initializer if one.name in used}
+        levels = {node.output[0] for node in needed if node.op_type == "QuantizeLinear"}
         for node in needed:
             names = nodes.inputs_of(node)
             if all(not name or name in constants for name in names):
@@ -85,7 +86,9 @@ class Graph(nn.Module):
                 if all(isinstance(value, Tensor) for value in made.values()):
                     constants |= made
                     continue
-            self.steps.append(Step(scope.operator(node), names, list(node.output), nodes.kind_of(node)))
+            # torch's exporter casts levels to their own type, which here would round them.
+            operator = OPERATORS["Identity"] if node.op_type == "Cast" and names[0] in levels else scope.operator(node)
+            self.steps.append(Step(operator, names, list(node.output), nodes.kind_of(node)))
         self.last_use = {name: number for number, step in enumerate(self.steps) for name in step.inputs}
         self.last_use |= dict.fromkeys(["", *outputs], len(self.steps))
         self.constants = [name for name in self.last_use if name in constants]
@@ -110,7 +113,7 @@ def named(names: Sequence[str], results: Any) -> dict[str, Any]:
     return {name: result for name, result in zip(names, made, strict=False) if name}
 
 
-def _beside(graph: Graph, inputs: Sequence[Any]) -> Graph:
+def _on_device_of(graph: Graph, inputs: Sequence[Any]) -> Graph:
     """On the device of the inputs."""
     return next((graph.to(one.device) for one in inputs if isinstance(one, Tensor)), graph)
 
@@ -129,17 +132,22 @@ class _Call:
                 del self.graphs[next(iter(self.graphs))]
             body = self.body(inputs)
             graph, scope = nodes.as_graph(body, self.node), replace(self.scope, opset=_opset_of(body, self.scope.opset))
-            self.graphs[form] = _beside(Graph(graph, scope, body.input, [one.name for one in graph.output]), inputs)
+            self.graphs[form] = _on_device_of(
+                Graph(graph, scope, body.input, [one.name for one in graph.output]), inputs
+            )
         return self.graphs[form](*inputs)
 
 
 class _Branches:
+    """Each is built when it is first taken, since that for training may hold what the copy lacks."""
+
     def __init__(self, node: NodeProto, scope: Scope) -> None:
-        self.outer = nodes.inputs_of(node)[1:]
-        self.branches = {
-            name == "then_branch": Graph(graph, scope, self.outer, [one.name for one in graph.output])
-            for name, graph in nodes.attributes_of(node).items()
-        }
+        self.outer, self.scope, self.branches = nodes.inputs_of(node)[1:], scope, nodes.attributes_of(node)
+        self.graphs: dict[str, Graph] = {}
 
     def __call__(self, condition: Tensor, *outer: Any) -> tuple[Any, ...]:
-        return _beside(self.branches[bool(condition)], [condition])(*outer)
+        name = "then_branch" if condition else "else_branch"
+        if name not in self.graphs:
+            branch = self.branches[name]
+            self.graphs[name] = Graph(branch, self.scope, self.outer, [one.name for one in branch.output])
+        return _on_device_of(self.graphs[name], outer)(*outer)

@@ -1,6 +1,7 @@
 """From our images to the layout and range of a graph's input."""
 
 import math
+from collections.abc import Iterable
 from itertools import accumulate
 from operator import mul
 
@@ -13,8 +14,14 @@ Sides = list[int | None]
 """None where the graph leaves a side open."""
 
 
-def _has_batch_axis(sides: Sides) -> bool:
-    """Not (784,), (28, 28), (3, 224, 224) or (224, 224, 3)."""
+def _sides_of(value: ValueInfoProto) -> Sides:
+    return [side.dim_value if side.dim_value > 0 else None for side in value.type.tensor_type.shape.dim]
+
+
+def _has_batch_axis(sides: Sides, outputs: list[Sides]) -> bool:
+    """Not (784,), (28, 28), (3, 224, 224) or (224, 224, 3), unless an output has a row for each of the first side."""
+    if len(sides) > 1 and sides[0] and any(len(output) > 1 and output[0] == sides[0] for output in outputs):
+        return True
     if len(sides) == 1 or (len(sides) == 3 and sides[0] == 3):
         return False
     is_one_grey_image = len(sides) == 2 and sides[0] is not None and sides[0] == sides[1] and sides[0] > 1
@@ -25,13 +32,13 @@ def _has_batch_axis(sides: Sides) -> bool:
 
 
 class InputForm(nn.Module):
-    def __init__(self, graph_input: ValueInfoProto) -> None:
+    def __init__(self, graph_input: ValueInfoProto, outputs: Iterable[ValueInfoProto]) -> None:
         super().__init__()
         kind = graph_input.type.tensor_type
-        sides: Sides = [side.dim_value if side.dim_value > 0 else None for side in kind.shape.dim] or [None] * 4
+        sides = _sides_of(graph_input) or [None] * 4
         self.name, self.dtype = graph_input.name, helper.tensor_dtype_to_np_dtype(kind.elem_type)
         self.in_bytes, self.black = self.dtype in (np.uint8, np.int8), -128 * (self.dtype == np.int8)
-        self.has_batch_axis = _has_batch_axis(sides)
+        self.has_batch_axis = _has_batch_axis(sides, list(map(_sides_of, outputs)))
         self.fixed_batch, self.sides = (sides[0], sides[1:]) if self.has_batch_axis else (1, sides)
         """The sides of one image."""
         self.channels_last = len(self.sides) > 1 and self.sides[-1] in _COLOURS and self.sides[0] not in _COLOURS

@@ -48,6 +48,11 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from all_nodes(graph.node)
 
 
+def of_model(model: onnx.ModelProto) -> Iterator[NodeProto]:
+    """Also those in its functions."""
+    return all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
+
+
 def outer_names(graph: GraphProto) -> list[str]:
     """What a subgraph takes from the graph around it."""
     own = {one.name for one in (*graph.input, *graph.initializer)} | {
@@ -79,7 +84,8 @@ def schema_with_a_body(node: NodeProto, opset: int) -> defs.OpSchema:
     for version in (opset, defs.onnx_opset_version()):
         if node.domain in STANDARD_DOMAINS and defs.has(node.op_type, version):
             schema = defs.get_schema(node.op_type, version)
-            if schema.has_function or schema.has_context_dependent_function:
+            knows_attributes = all(attribute.name in schema.attributes for attribute in node.attribute)
+            if knows_attributes and (schema.has_function or schema.has_context_dependent_function):
                 return schema
     raise Unsupported(f"its operator {node.op_type}")
 

@@ -29,7 +29,7 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     yield from model.graph.initializer
-    for node in nodes.all_nodes([*model.graph.node, *(node for one in model.functions for node in one.node)]):
+    for node in nodes.of_model(model):
         for attribute in node.attribute:
             yield from (attribute.t, *attribute.tensors, *attribute.g.initializer)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from robust_cusp.models.loading.exported import in_allowed_batches
 from robust_cusp.models.loading.onnx.input_form import InputForm
-from robust_cusp.models.loading.onnx.nodes import all_nodes
+from robust_cusp.models.loading.onnx.nodes import of_model
 
 TEXT = "tensor(string)"
 
@@ -40,7 +40,7 @@ class Session:
         """Those that hold numbers."""
         self.text_outputs = [name for name, kind in kinds.items() if kind == TEXT]
         # Dynamic quantisation scales a whole batch by its largest value.
-        singly = any(node.op_type.startswith("DynamicQuantize") for node in all_nodes(model.graph.node))
+        singly = any(node.op_type.startswith("DynamicQuantize") for node in of_model(model))
         self.batch = form.fixed_batch or 1, form.fixed_batch or (1 if singly else math.inf)
 
     def __call__(self, images: Tensor) -> Any:

@@ -1,17 +1,20 @@
 """The graph as a model in torch: our images in, at any batch size, and the file's scores out."""
 
 import math
+import re
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from robust_cusp.models.loading.exported import in_allowed_batches
 from robust_cusp.models.loading.onnx.graph import Graph, Scope, Step
 from robust_cusp.models.loading.onnx.session import Session
+
+_LAYER = re.compile("Conv|Gemm|MatMul")
+_ROUNDING = 1e-3
 
 
 class TorchCopy(nn.Module):
@@ -28,9 +31,26 @@ class TorchCopy(nn.Module):
         if self.takes_any_batch is None and len(batch) > 1 and self.form.has_batch_axis:
             self.takes_any_batch = False
             with suppress(RuntimeError, IndexError, ValueError), torch.no_grad():
-                trial = batch[torch.arange(fixed + 1) % len(batch)]
-                self.takes_any_batch = _same(self._run(trial), in_allowed_batches(self._run, trial, fixed, fixed))
+                self.takes_any_batch = self._keeps_images_apart(batch[torch.arange(2 * fixed) % len(batch)], fixed)
         return self._run(batch) if self.takes_any_batch else in_allowed_batches(self._run, batch, fixed, fixed)
+
+    def _keeps_images_apart(self, batch: Tensor, fixed: int) -> bool:
+        """Whether a larger batch gives what the exported size does. The last layer's input is compared too, since
+        labels and sure probabilities would hide a difference."""
+        last_layer = next((step for step in reversed(self.graph.steps) if _LAYER.search(step.kind)), None)
+
+        def readings(images: Tensor) -> list[Tensor]:
+            features: list[Tensor] = []
+
+            def adjust(step: Step, inputs: list[Any]) -> list[Any]:
+                if step is last_layer:
+                    features.append(inputs[0])
+                return _for_batch(fixed, len(images), step, inputs)
+
+            return [*self.graph(images, adjust=adjust), *features]
+
+        apart = map(torch.cat, zip(*map(readings, batch.split(fixed)), strict=True))
+        return all(map(_same, readings(batch), apart))
 
     def _run(self, batch: Tensor) -> Any:
         fixed = self.form.fixed_batch
@@ -41,6 +61,8 @@ class TorchCopy(nn.Module):
 
 def _for_batch(exported: int, wanted: int, step: Step, inputs: list[Any]) -> list[Any]:
     """Exporting writes the batch size into the first side of shapes, and of constants such as a class token."""
+    if wanted == exported:
+        return inputs
     if step.kind == "Reshape":
         first, *others = inputs[1].tolist()
         return [inputs[0], torch.tensor([math.ceil(first * wanted / exported) if first > 0 else first, *others])]
@@ -52,6 +74,6 @@ def _for_batch(exported: int, wanted: int, step: Step, inputs: list[Any]) -> lis
     return inputs
 
 
-def _same(first: Any, second: Any) -> bool:
-    pairs = zip(tree_leaves(first), tree_leaves(second), strict=True)
-    return all(one.shape == other.shape and torch.allclose(one, other, rtol=1e-3, atol=1e-4) for one, other in pairs)
+def _same(first: Tensor, second: Tensor) -> bool:
+    tolerance = _ROUNDING * float(second.abs().float().mean())
+    return first.shape == second.shape and torch.allclose(first, second, rtol=_ROUNDING, atol=tolerance)

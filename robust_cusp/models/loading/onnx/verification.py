@@ -17,9 +17,9 @@ from robust_cusp.models.loading.onnx.torch_copy import TorchCopy
 from robust_cusp.models.reading import tensors_in
 
 # Errors in the outputs, as shares of how far the logits spread.
-_ROUNDING, _BEYOND_ROUNDING, _BEYOND_QUANTISATION = 1e-4, 1e-2, 0.5
+_EQUAL, _MOST_IN_FLOAT32, _MOST_IF_ROUNDED = 1e-4, 1e-2, 0.5
 # Errors in one node's output, as shares of its size.
-_IN_FLOAT32, _IN_FLOAT16, _IN_ROUNDED_PRODUCTS = 1e-3, 1e-2, 0.25
+_IN_FLOAT32, _IN_FLOAT16, _IN_ROUNDED_PRODUCTS = 1e-3, 1e-2, 1.0
 _ROUNDED_PRODUCTS = [
     "ConvInteger",
     "DynamicQuantizeMatMul",
@@ -30,7 +30,7 @@ _ROUNDED_PRODUCTS = [
     "QLinearConv",
     "QLinearMatMul",
 ]
-"""On some CPUs, their sums saturate at 16 bits."""
+"""On some CPUs, their sums saturate at 16 bits, so only a result that is unrelated counts as different."""
 _LEVELS = 0.75
 """By so much a quantised value may differ on average, since kernels round each in their own way."""
 _STEPS = ("ArgMax", "ArgMin", "Ceil", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round", "Sign")
@@ -38,9 +38,8 @@ _STEPS = ("ArgMax", "ArgMin", "Ceil", "Floor", "Greater", "GreaterOrEqual", "Les
 
 
 def is_quantised(model: onnx.ModelProto) -> bool:
-    """Its activations, and not only its weights, whose levels are constants."""
-    kinds = {nodes.kind_of(node) for node in nodes.all_nodes(model.graph.node)}
-    return any(kind in QUANTISED and not kind.endswith("DequantizeLinear") for kind in kinds)
+    """Even if only its weights are, onnxruntime may round the values that meet them."""
+    return any(nodes.kind_of(node) in QUANTISED for node in nodes.of_model(model))
 
 
 @torch.no_grad()
@@ -54,21 +53,25 @@ def difference(session: Session, copy: TorchCopy, images: Tensor, output: str) -
         error = _error_in_logits(tensors_in(copy(images))[output], wanted)
     except Exception as raised:  # an operator may fail in any way
         error, failure = np.inf, f"its copy in torch fails ({first_line(raised)})"
-    is_inexact = _is_inexact(session) or not wanted.is_floating_point()
-    if error < _ROUNDING and not is_inexact and wanted.min() < 0:  # probabilities and labels hide much
+    is_chaotic, has_halves = _has_steps(session) or not wanted.is_floating_point(), _has_halves(session.model)
+    if error < _EQUAL and not (is_chaotic or has_halves) and wanted.min() < 0:  # probabilities would hide much
         return None
     values = _every_value(session, images)
     if values is not None and (culprit := _first_that_differs(session.model, copy.graph.outputs, values)):
         return culprit
-    allowed = _BEYOND_ROUNDING if not is_inexact else _BEYOND_QUANTISATION if values is None else np.inf
-    return failure or ("its copy in torch gives other outputs than onnxruntime" if error > allowed else None)
+    if failure or (is_chaotic and values is not None):
+        return failure
+    allowed = _MOST_IF_ROUNDED if is_chaotic or has_halves else _MOST_IN_FLOAT32
+    return "its copy in torch gives other outputs than onnxruntime" if error > allowed else None
 
 
-def _is_inexact(session: Session) -> bool:
-    model = session.model
-    has_steps = any(node.op_type in _STEPS for node in nodes.all_nodes(model.graph.node))
-    has_halves = any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer)
-    return has_steps or has_halves or session.form.in_bytes or is_quantised(model)
+def _has_steps(session: Session) -> bool:
+    in_graph = any(node.op_type in _STEPS for node in nodes.of_model(session.model))
+    return in_graph or session.form.in_bytes or is_quantised(session.model)
+
+
+def _has_halves(model: onnx.ModelProto) -> bool:
+    return any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer)
 
 
 def _error_in_logits(found: Tensor, wanted: Tensor) -> float:
@@ -81,14 +84,14 @@ def _error_in_logits(found: Tensor, wanted: Tensor) -> float:
 
 
 def _every_value(session: Session, images: Tensor) -> dict[str, Any] | None:
-    """What onnxruntime makes of the first image in each node. None if it cannot hand all of that over."""
+    """What onnxruntime makes of the first images in each node. None if it cannot hand all of that over."""
     model, form = session.model, session.form
     if not fits_in_a_message(model):
         return None
     declared = {output.name for output in model.graph.output}
     names = [name for node in model.graph.node for name in node.output if name]
     more = onnx.ModelProto(graph=onnx.GraphProto(output=[{"name": name} for name in names if name not in declared]))
-    batch = form(images)[torch.arange(form.fixed_batch or 1) % len(images)]
+    batch = form(images)[torch.arange(form.fixed_batch or 2) % len(images)]
     feed = {form.name: form.feed(batch)}
     try:  # two messages, one after the other, are read as one
         results = inference_session(model.SerializeToString() + more.SerializeToString(), False).run(names, feed)
@@ -105,7 +108,9 @@ def _first_that_differs(model: onnx.ModelProto, outputs: list[str], values: dict
             return nodes.as_tensor(weights[name]) if name else None
         return list(map(from_array, values[name])) if isinstance(values[name], list) else from_array(values[name])
 
-    for node in nodes.in_order(model.graph.node, outputs):
+    needed = nodes.in_order(model.graph.node, outputs)
+    used = {*outputs, *(name for node in needed for name in nodes.inputs_of(node))}
+    for node in needed:
         try:
             inputs = [value(name) for name in nodes.inputs_of(node)]
             made = named(node.output, scope.operator(node)(*inputs))
@@ -114,7 +119,7 @@ def _first_that_differs(model: onnx.ModelProto, outputs: list[str], values: dict
         except Exception as error:
             return f"its copy in torch fails in the node {nodes.described(node)} ({first_line(error)})"
         for name, found in made.items():
-            if isinstance(found, Tensor) and not _agree(node, found.numpy(), values[name], inputs):
+            if name in used and isinstance(found, Tensor) and not _agree(node, found.numpy(), values[name], inputs):
                 return f"its copy in torch differs from onnxruntime, first in the node {nodes.described(node)}"
     return None
 
@@ -123,7 +128,7 @@ def _agree(node: onnx.NodeProto, found: np.ndarray, wanted: np.ndarray, inputs: 
     if found.shape != wanted.shape:
         return False
     share = _IN_FLOAT16 if wanted.dtype == np.float16 else _IN_FLOAT32
-    is_in_levels = wanted.dtype.kind in "iu" and nodes.kind_of(node) in QUANTISED
+    is_in_levels = wanted.dtype.kind in "iu" and nodes.kind_of(node) in (*QUANTISED, "Resize")
     with np.errstate(over="ignore"):
         is_finite = np.isfinite(found.astype(wanted.dtype) if wanted.dtype.kind == "f" else found)
     if not np.array_equal(is_finite, np.isfinite(wanted)):

@@ -143,13 +143,16 @@ _OTHER_NAME: dict[str, Operator] = {
     "IsNaN": torch.isnan, "HardSwish": functional.hardswish, "Mish": functional.mish, "Softplus": functional.softplus,
 }  # fmt: skip
 _REDUCTIONS: dict[str, Operator] = {
+    "L1": lambda values, **where: values.abs().sum(**where),
     "L2": torch.linalg.vector_norm,
+    "LogSum": lambda values, **where: values.sum(**where).log(),
     "LogSumExp": torch.logsumexp,
     "Max": partial(_extreme, torch.amax, -math.inf),
     "Mean": _mean,
     "Min": partial(_extreme, torch.amin, math.inf),
     "Prod": _product,
     "Sum": torch.sum,
+    "SumSquare": lambda values, **where: values.square().sum(**where),
 }
 
 ARITHMETIC: dict[str, Operator] = {

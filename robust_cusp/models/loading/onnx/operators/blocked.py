@@ -10,8 +10,8 @@ from onnx import TensorProto, ValueInfoProto, helper
 from torch import Tensor
 
 from robust_cusp.models.loading.onnx.operators.common import Context, Operator
-from robust_cusp.models.loading.onnx.operators.fused import activated
-from robust_cusp.models.loading.onnx.operators.layers import LAYERS, convolution
+from robust_cusp.models.loading.onnx.operators.fused import FUSED
+from robust_cusp.models.loading.onnx.operators.layers import LAYERS
 from robust_cusp.models.loading.onnx.operators.resizing import Method, resized
 from robust_cusp.models.loading.onnx.operators.shapes import padded
 
@@ -47,23 +47,14 @@ def _reorder_output(maps: Tensor, *, channels: int, channels_last: int = 0) -> T
     return maps.movedim(1, -1) if channels_last else maps
 
 
-def _convolution(
-    maps: Tensor,
-    weight: Tensor,
-    bias: Any = None,
-    added: Any = None,
-    *,
-    activation: str | None = None,
-    activation_params: Any = None,
-    **attributes: Any,
-) -> Tensor:
+def _convolution(maps: Tensor, weight: Tensor, bias: Any = None, added: Any = None, **attributes: Any) -> Tensor:
     """Fewer channels than a block are never blocked, in the maps or in the weights."""
     outputs, inputs, *kernel = weight.shape
     in_block = _block() if inputs >= _block() else 1
     stored = weight.reshape(outputs // _block(), inputs // in_block, *kernel, in_block, _block())
     weight = stored.permute(0, 5, 1, 4, 2, 3).reshape(weight.shape)
-    result = _blocked(convolution(_plain(maps) if maps.shape[1] >= _block() else maps, weight, bias, **attributes))
-    return activated(result if added is None else result + added, activation, activation_params)
+    maps, added = _plain(maps) if maps.shape[1] >= _block() else maps, None if added is None else _plain(added)
+    return _blocked(FUSED["com.microsoft.FusedConv"](maps, weight, bias, added, **attributes))
 
 
 def _in_blocks(operator: Operator, maps: Tensor, **attributes: Any) -> Tensor:

@@ -18,7 +18,7 @@ def _plus(values: Tensor, *others: Tensor | None) -> Tensor:
     return sum((other for other in others if other is not None), start=values)
 
 
-def activated(values: Tensor, activation: str | None, parameters: Any) -> Tensor:
+def _activated(values: Tensor, activation: str | None, parameters: Any) -> Tensor:
     if activation is None:
         return values
     named = dict(zip(_PARAMETERS.get(activation, ()), parameters or (), strict=True))
@@ -35,7 +35,7 @@ def _convolution(
     activation_params: Any = None,
     **attributes: Any,
 ) -> Tensor:
-    return activated(_plus(convolution(maps, weight, bias, **attributes), added), activation, activation_params)
+    return _activated(_plus(convolution(maps, weight, bias, **attributes), added), activation, activation_params)
 
 
 def _gemm(*inputs: Any, activation: str, **attributes: Any) -> Tensor:
