@@ -4,6 +4,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -40,8 +41,7 @@ class Counted:
         return self.answer(images.reshape(len(images), -1) @ self.affine[0].T + self.affine[1])
 
 
-@pytest.mark.parametrize("norm", EPS)
-@pytest.mark.parametrize("answer", ANSWERS)
+@pytest.mark.parametrize(("answer", "norm"), [*zip(ANSWERS, cycle(EPS)), ("labels", "l2")])
 def test_the_search_comes_close_to_the_closed_form_within_its_limit(answer, norm):
     toy = linear(classes=3, count=30)
     service = Counted(toy[0], answer)

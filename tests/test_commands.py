@@ -15,7 +15,7 @@ from toys import linear, save_picture, survives, write_backbone, write_shapes, w
 import robust_cusp
 from robust_cusp.scores.names import SCORES
 
-pytestmark = pytest.mark.usefixtures("short_random_search", "short_fits")
+pytestmark = pytest.mark.usefixtures("short_random_search", "short_fits", "short_adaptive")
 TINY = ["--width", 4, "--epochs", 6, "--learning-rate", 0.01]
 SUMMARY = ["model", "attack", "norm", "eps", "n", "accuracy", "accuracy_low", "accuracy_high", "accuracy_drop"]
 DETECTION = ["model", "attack", "norm", "eps", "score", "n_adversarial", "auroc", "tpr_at_5fpr", "undetected_error"]

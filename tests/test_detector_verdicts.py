@@ -75,8 +75,8 @@ def test_doubt_about_a_score_leaves_the_accuracy_gate_alone():
 
 
 def test_a_sound_score_holds_and_its_share_is_a_lower_bound():
-    result = watched(lambda doubt, pixel: doubt - 3 * pixel, max_undetected=0.01)
-    assert result.verdict == "ungated" and "held up" in said(result)
+    result = watched(lambda doubt, pixel: doubt - 3 * pixel, count=299, max_undetected=0.01)
+    assert result.passed and "held up" in said(result)
     assert "At least 0.0% of all images" in said(result) and "Up to" not in said(result)
 
 

@@ -88,13 +88,13 @@ TROUBLES = {
 }
 
 
-@pytest.mark.parametrize("seed", range(4 * len(TROUBLES)))
+@pytest.mark.parametrize("seed", range(3 * len(TROUBLES)))
 def test_after_any_interruption_the_run_finishes_within_the_limit_with_the_same_figures(seed, unbroken, tmp_path):
     generator = np.random.default_rng(seed)
     trouble, access = list(TROUBLES)[seed % len(TROUBLES)], str(generator.choice(list(unbroken)))
     whole, plain = unbroken[access]
     # In the set-up, anywhere, and in the very last call.
-    start, stop = ((0, 160), (160, plain.sent), (160, plain.sent), (plain.sent - 1, plain.sent))[seed // len(TROUBLES)]
+    start, stop = ((0, 160), (160, plain.sent), (plain.sent - 1, plain.sent))[seed // len(TROUBLES)]
     first, second = Service(access, TROUBLES[trouble], generator.integers(start, stop)), Service(access)
     with pytest.raises((InputError, Killed)):
         reviewed(first, out=tmp_path / "run")

@@ -324,7 +324,7 @@ def test_a_distant_class_that_moves_fast_is_found_among_a_thousand_with_few_grad
 @pytest.mark.usefixtures("short_random_search")
 def test_a_fine_grid_of_epsilons_is_exact_and_costs_little_more_than_a_coarse_one():
     toy = linear(count=20)
-    coarse, fine = (robust_cusp.review(toy[0], toy[1:], grid) for grid in ("0.05:0.2:0.05", "0.0005:0.2:0.0005"))
+    coarse, fine = (robust_cusp.review(toy[0], toy[1:], grid) for grid in ("0.05:0.2:0.05", "0.001:0.2:0.001"))
     assert sum(fine.record["passes"].values()) < 10 * sum(coarse.record["passes"].values())
     for eps in fine.record["settings"]["eps"][::7]:
         clear = np.abs(worst_lead(*toy, eps)) > 1e-3

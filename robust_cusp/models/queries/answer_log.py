@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robust_cusp.runtime.context import Journal
+from robust_cusp.runtime.context import Journal, NoJournal
 
 _HEADER = struct.Struct("<qq?")
 
@@ -50,6 +50,7 @@ class Entry:
 class AnswerLog:
     def __init__(self, journal: Journal, key: str) -> None:
         self.journal, self.key = journal, key
+        self.is_kept = not isinstance(journal, NoJournal)
         self.position = 0
         """How many answers have been read or added."""
         self.confirmed = 0
@@ -85,7 +86,8 @@ class AnswerLog:
         self._cut(self.confirmed)
 
     def _cut(self, position: int) -> None:
-        self.journal.append(self.key, Entry(position, 0, True, np.empty(0), np.empty(0)).to_bytes())
+        if self.is_kept:
+            self.journal.append(self.key, Entry(position, 0, True, np.empty(0), np.empty(0)).to_bytes())
         self.position = self.confirmed = position
 
 

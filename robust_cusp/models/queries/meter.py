@@ -110,7 +110,10 @@ class QueryMeter(QueryBudget):
             answers, logits = self._true_answers(images, rows, ask, decides)
             parts.append(answers)
             self.use(len(rows))
-            log.add(images[rows], answers, self.forfeit, looks_alive=self._look_alive(logits))
+            if log.is_kept:
+                log.add(images[rows], answers, self.forfeit, looks_alive=self._look_alive(logits))
+            else:
+                log.position += len(rows)
             if log.position - log.confirmed >= self.window and self.unsent >= 2 * ROUTINE:
                 self._check(log)
         return torch.cat(parts)
