@@ -188,8 +188,9 @@ def test_corruptions_do_what_they_say():
     assert (corrupt(images, "noise", 0.1, 0) - images).std() == pytest.approx(0.1, rel=0.03)
 
 
-def test_corruption_raises_uncertainty(experiment):
-    table = experiment("corruption")
+def test_corruption_raises_uncertainty(experiment, tmp_path):
+    """Only a network that has converged is surest of the clean images."""
+    table = experiment("corruption", *write_backbone(tmp_path), "--epochs", 12)
     assert (table("levels").query("level == 0")["auroc"] == 0.5).all()
     assert (table("following").query("corruption == 'noise'")["rank_correlation"] > 0.4).all()
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 from toys import Apply, finding_ids, linear, right, survives
 
+import robust_cusp
 from robust_cusp.models.model import Model
 from robust_cusp.models.views.repairs.replayed import Replayed
 
@@ -159,3 +160,27 @@ def test_random_resizing_and_padding_is_beaten_with_averaged_true_gradients():
     result = gated(Apply(model), (None, images, labels), eps=eps, effort="standard")
     assert 3 < fooled.sum() < 20 and not right(result, "worst-case", eps)[fooled].any()
     assert "repaired-gradient" not in finding_ids(result) and sum(result.record["passes"].values()) < 40_000
+
+
+def test_steps_beside_a_smooth_path_are_not_cured_under_l2():
+    model, images, labels = linear(classes=5, count=30)
+    is_smooth = torch.arange(36).view(1, 6, 6) % 2 == 0
+    partly = nn.Sequential(Apply(lambda x: x.where(is_smooth, (15 * x).round() / 15)), model)
+    options = {"norm": "l2", "attacks": "worst-case", "effort": "quick", "fail_under": 0.01}
+    result = robust_cusp.sweep(partly, ((15 * images).round() / 15, labels), 0.1, **options)
+    assert result.verdict == "inconclusive" and "zero-gradients" in result.record["gates"][0]["reasons"]
+
+
+def test_a_branch_that_is_asked_about_some_images_only_does_not_stop_the_search():
+    model, images, labels = linear(classes=5, count=20)
+    other = linear(classes=5, seed=1)[0]
+
+    def refereed(batch):
+        first, sure = model(batch).softmax(dim=1), (30 * model(batch) + 9 * other(batch)).softmax(dim=1)
+        split = (first.argmax(dim=1) != sure.argmax(dim=1)).nonzero()[:, 0]
+        mixed = (first + sure) / 2
+        return (mixed.index_copy(0, split, model(batch[split]).softmax(dim=1)) if len(split) else mixed).log()
+
+    result = robust_cusp.sweep(Apply(refereed), (images, labels), 0.03, attacks="worst-case", effort="quick")
+    # The referee settles every dispute for the first network, so the answers are that network's.
+    assert right(result, "worst-case", 0.03).tolist() == survives(model, images, labels, 0.03).tolist()

@@ -78,9 +78,9 @@ def view_of_branches(view: View, images: Tensor) -> View | None:
         inner = view_of_branches(repair.view, images)
         return inner and _through(view, repair, inner)
     mends, singly = (repair.mends, repair.singly) if isinstance(repair, Replayed) else (Mends(), model.one_at_a_time)
-    images = images[: 1 if singly else _TESTED_IMAGES]
+    images = images[:_TESTED_IMAGES]
     with unless_it_fails():
-        if can_be_replayed(model) and is_mix(model, images[:1]) and has_saturated_branch(model, images, mends):
+        if can_be_replayed(model) and is_mix(model, images[:1]) and has_saturated_branch(model, images, mends, singly):
             branched = replace(view, repair=Replayed(Branches(), mends, singly=singly), temperature=1.0)
             return replace(branched, spread=typical_spread(branched.unaligned().logits(images))).scale_free()
     return None

@@ -42,6 +42,10 @@ _WORTH_A_COPY = 200_000
 _COPY_STRENGTH = 0.97
 # As a share of the spread. A larger error in the loss makes a search keep the wrong point as its best.
 _COPY_ERROR = 0.02
+_NUDGED_OVER_STEPS = Check(
+    "zero-gradients",
+    "The model moves in steps, and under this threat a nudge over a step gains more than a gradient shows.",
+)
 _FEW = 8
 """Images for the checks on what all images share: a clamp, or an error in the backward pass."""
 
@@ -68,6 +72,8 @@ def diagnose(
     if causes := causes_of(view, images):  # what was seen of the gradient that it replaces no longer holds
         view = _checked(replace(view, temperature=1.0), images, labels, observed := Observations.of(images))
         observed.checks += _repair_checks(view, causes, threat.around(images, 0.0), labels, generator)
+    elif contenders and _can_be_nudged(region) and _has_steps(causes_of(contenders[0], images)):
+        observed.checks.append(_NUDGED_OVER_STEPS)  # beside a smooth path, which makes the gradient look sound
     if branches := view_of_branches(view, images):
         contenders, runners_up = (branches, *contenders), tuple(one for one in runners_up if not reads_one_branch(one))
         seen = "The model mixes several answers, and its output shows next to no slope in one of them."
@@ -123,14 +129,19 @@ def _repair_checks(
     view: View, causes: frozenset[Cause], region: Region, labels: Tensor, generator: torch.Generator
 ) -> Iterator[Check]:
     yield Check("repaired-gradient", in_words(causes), cured=True)
-    kinds = {cause.kind for cause in causes}
-    if not (region.bounds_each_pixel or region.counts_pixels) and kinds & {*STEPS, *BRIDGES}:
+    if _can_be_nudged(region) and any(cause.kind in (*STEPS, *BRIDGES) for cause in causes):
         real = margin(view.on_real_values().unaligned(), labels)
-        if kinds & set(STEPS) or wrong_gradients(real, region.centre, generator).float().mean() > 0.5:
-            seen = (
-                "The model moves in steps, and under this threat a nudge over a step gains more than a gradient shows."
-            )
-            yield Check("zero-gradients", seen)
+        if _has_steps(causes) or wrong_gradients(real, region.centre, generator).float().mean() > 0.5:
+            yield _NUDGED_OVER_STEPS
+
+
+def _can_be_nudged(region: Region) -> bool:
+    """A small change to a pixel costs less than a large one."""
+    return not (region.bounds_each_pixel or region.counts_pixels)
+
+
+def _has_steps(causes: frozenset[Cause]) -> bool:
+    return any(cause.kind in STEPS for cause in causes)
 
 
 def _with_noise(view: View, images: Tensor, labels: Tensor) -> View:

@@ -36,7 +36,12 @@ class Branches(Tap):
         return Heads().steps(tape, images, classes)
 
     def logits(self, results: Sequence[Tensor], tape: Tape, output: Output, smooth: bool) -> Tensor | None:
-        branches = torch.cat(by_image(results, *output.logits.shape))
+        classes = output.logits.shape[1]
+        # A branch that is asked only about some images, as a referee is, cannot be lined up with the others.
+        whole = [one for result in results for one in by_image([result], len(output.logits), classes)]
+        if not (answers := by_image(results, len(output.logits), classes) or whole):
+            return None
+        branches = torch.cat(answers)
         if not self.scales:
             self.scales.extend(_scale(branch.detach(), output.prediction) for branch in branches)
         if len(branches) != len(self.scales):
@@ -80,7 +85,12 @@ def is_mix(model: Model, image: Tensor) -> bool:
     return True
 
 
-def has_saturated_branch(model: Model, images: Tensor, mends: Mends) -> bool:
+def has_saturated_branch(model: Model, images: Tensor, mends: Mends, singly: bool) -> bool:
+    batches = images.split(1 if singly else len(images))
+    return sum(_is_saturated_on(model, batch, mends) for batch in batches) > _MANY_IMAGES * len(batches)
+
+
+def _is_saturated_on(model: Model, images: Tensor, mends: Mends) -> bool:
     output, tape = recorded(partial(model, images), [images])
     model.tally.forward += len(images)
     with torch.enable_grad():
