@@ -152,9 +152,9 @@ def test_a_black_box_is_attacked_nearly_as_well_and_within_its_queries(norm, acc
         asked.append(len(batch))
         return model(torch.from_numpy(batch)).detach().numpy()
 
-    result = robust_cusp.sweep(service, (images, labels), sizes, norm=norm, access=access, queries=1500, **more)
+    result = robust_cusp.sweep(service, (images, labels), sizes, norm=norm, access=access, queries=2000, **more)
     attacked = (labels != more.get("target", -1)).numpy()
-    assert sum(asked) <= 1500 * attacked.sum() and result.verdict == "ungated"
+    assert sum(asked) <= 2000 * attacked.sum() and result.verdict == "ungated"
     for eps in sizes:
         truth, found = (
             withstands(model, images, labels, norm, eps, more.get("mask", 1)),

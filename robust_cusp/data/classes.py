@@ -49,7 +49,9 @@ def places(names: Iterable[str], order: Sequence[str]) -> dict[str, int]:
 def new_labels(own: tuple[str, ...], present: set[int], order: tuple[str, ...], origin: str) -> np.ndarray:
     """For each of the data's labels. If the user lists the data's own names, the list is a new order; if they list
     other names, it only renames."""
-    if renumbered := OutputNames(order).renumbered({label: own[label] for label in present}):
+    listed = OutputNames(order)
+    if all(listed.possible(own[label]) for label in present):
+        renumbered = listed.renumbered({label: own[label] for label in present})
         return np.array([renumbered.get(label, 0) for label in range(len(own))])
     named = [own[label] for label in sorted(present)]
     found = places(named, order)

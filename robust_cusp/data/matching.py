@@ -52,21 +52,19 @@ class OutputNames:
                 )
         return {name: outputs[0] for name, outputs in found.items()}
 
-    def renumbered(self, names: Mapping[int, str]) -> dict[int, int] | None:
-        """For labels that have both a number and a name: the output of each, or None if the numbers stand. A number
-        settles a name that is ambiguous, or that the data gives to several classes."""
+    def renumbered(self, names: Mapping[int, str]) -> dict[int, int]:
+        """For labels that have both a number and a name: the output of each. A number settles a name that is unknown
+        or ambiguous, or that the data gives to several classes."""
         uses = Counter(names.values())
         moved = {
             label: name
             for label, name in names.items()
             if self.possible(name) and label not in (self.meant(name) if uses[name] == 1 else self.possible(name))
         }
-        if not moved:
-            return None
         found = self.matched(moved.values())
         outputs = {label: found[name] if label in moved else label for label, name in names.items()}
         unknown = [name for name in names.values() if not self.possible(name)]
-        if unknown or len(set(outputs.values())) < len(outputs):
+        if moved and (unknown or len(set(outputs.values())) < len(outputs)):
             label, name = next(iter(moved.items()))
             other = f"the model has no class called {unknown[0]!r}" if unknown else "two classes match one output"
             raise InputError(

@@ -74,7 +74,9 @@ def is_mix(model: Model, image: Tensor) -> bool:
     output, tape = recorded(partial(model, image), [image])
     numbers = Heads().steps(tape, *output.logits.shape)
     heads = [tape.steps[number].results[0] for number in numbers]
-    if not heads or sum(map(len, by_image([head.as_float() for head in heads], *output.logits.shape))) < 2:
+    answers = by_image([head.as_float() for head in heads], *output.logits.shape) if heads else []
+    # A program with a fixed batch size fills it up with copies, which differ only by rounding.
+    if not answers or torch.allclose(every := torch.cat(answers), every[:1].expand_as(every), rtol=1e-4, atol=1e-5):
         return False
     derived = {heads[0].storage}
     for step in tape.steps[numbers[0] + 1 : numbers[-1]]:
