@@ -107,6 +107,15 @@ def test_after_any_interruption_the_run_finishes_within_the_limit_with_the_same_
         assert len(first.answered & second.answered) < 50
 
 
+def test_repeating_a_run_too_early_loses_no_stored_answer(tmp_path):
+    with pytest.raises(Killed):
+        reviewed(first := Service("labels", raises(Killed()), 1000), out=tmp_path / "run")
+    with pytest.raises(InputError, match="quota is spent"):
+        reviewed(Service("labels", TROUBLES["zeros"]), out=tmp_path / "run")
+    reviewed(last := Service("labels"), out=tmp_path / "run")
+    assert len(first.answered & last.answered) < 50
+
+
 def test_a_run_that_is_interrupted_again_and_again_still_finishes(tmp_path):
     sent = 0
     for _ in range(8):

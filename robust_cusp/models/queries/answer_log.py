@@ -83,7 +83,8 @@ class AnswerLog:
         self._cut(self.position)
 
     def discard_unconfirmed(self) -> None:
-        self._cut(self.confirmed)
+        if self.position > self.confirmed:  # or a cut would only lose stored answers that are still unread
+            self._cut(self.confirmed)
 
     def _cut(self, position: int) -> None:
         if self.is_kept:
